@@ -1,0 +1,143 @@
+"""Source text to tokens. Escapes are decoded here, and comments and line joins dropped."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ply import lex
+
+from .errors import CompileError, LimitError, Source, Span, did_you_mean
+from .header import OPENING, check_dialect
+from .instructions import DEFAULT_DIALECT, DIALECTS, NAME, ROLES, Param, Role, is_weight
+from .limits import MAX_NESTING, MAX_WEIGHT, check_variant_count
+
+TOKENS = ("TEXT", "PARAM", "ROLE", "WEIGHT", "OPEN", "CLOSE", "OR", "AND", "NOT")
+BOM = "\ufeff"
+NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+PARAM = rf"\\\({NAME.pattern}\)"
+_OPERATOR_TOKENS = {"|": "OR", "^": "OR", "&": "AND", "/": "AND", "~": "NOT"}
+_ESCAPE = re.compile(r"\\(.)")
+
+
+class Token(NamedTuple):
+    type: str
+    value: Any
+    span: Span
+
+
+def special_characters(dialect: str) -> str:
+    """The characters that need a backslash to be text, ready for a regex class."""
+    return re.escape("\\{}" + "".join(DIALECTS[dialect]))
+
+
+def escape(text: str, dialect: str = DEFAULT_DIALECT) -> str:
+    """Source that means exactly this text."""
+    check_dialect(dialect)
+    source = re.sub(f"[{special_characters(dialect)}]", r"\\\g<0>", text)
+    # An empty group shields what would be read as a header or dropped from a file's ends.
+    if text.startswith(BOM) or OPENING.match(text):
+        source = "{}" + source
+    return source + "{}" if text.endswith("\n") else source
+
+
+def _span(token: lex.LexToken) -> Span:
+    return Span(token.lexer.source, token.lexpos, token.lexer.lexpos)
+
+
+class _Rules:
+    """PLY's token rules. They are tried in the order written."""
+
+    tokens = TOKENS
+    t_OPEN = r"\{"
+    t_CLOSE = r"\}"
+
+    def __init__(self, dialect: str) -> None:
+        special = special_characters(dialect)
+        self.t_TEXT = rf"(?:[^{special}]++|\\[{special}])++"
+        for kind in ("OR", "AND", "NOT"):
+            symbols = [symbol for symbol in DIALECTS[dialect] if _OPERATOR_TOKENS[symbol] == kind]
+            setattr(self, f"t_{kind}", "|".join(map(re.escape, symbols)))
+
+    @lex.TOKEN(r"\\\#[^\n]*\n?|\\\r?\n")
+    def t_comment_or_join(self, token: lex.LexToken) -> None:
+        return None
+
+    @lex.TOKEN(PARAM)
+    def t_PARAM(self, token: lex.LexToken) -> lex.LexToken:
+        token.value = Param(token.value[2:-1])
+        return token
+
+    @lex.TOKEN(r"\\@\w*(?:[ ]|\r?\n)?")
+    def t_ROLE(self, token: lex.LexToken) -> lex.LexToken:
+        name = token.value[2:].rstrip()
+        if name not in ROLES:
+            hint = did_you_mean(f"\\@{name}", (f"\\@{role}" for role in ROLES))
+            hint = hint or r"the roles are \@system, \@user and \@assistant"
+            raise CompileError(f"unknown role \\@{name:.40}", _span(token), hint)
+        token.value = Role(name)
+        return token
+
+    @lex.TOKEN(rf"\\:(?:{NUMBER}|{PARAM})")
+    def t_WEIGHT(self, token: lex.LexToken) -> lex.LexToken:
+        written = token.value[2:]
+        token.value = Param(written[2:-1]) if written.startswith("\\") else float(written)
+        if isinstance(token.value, float) and not is_weight(token.value):
+            raise LimitError(f"a weight can be at most {MAX_WEIGHT:,}", _span(token))
+        return token
+
+    def t_error(self, token: lex.LexToken) -> None:
+        """Only a backslash can start no token."""
+        written = token.value[:2]
+        span = Span(token.lexer.source, token.lexpos, token.lexpos + 2)
+        if written == "\\(":
+            hint = r"write \(name), with letters, digits and _, or \\ for a backslash"
+            raise CompileError("this parameter is not well formed", span, hint)
+        if written == "\\:":
+            hint = r"write \:1.5 or \:\(name), or \\ for a backslash"
+            raise CompileError("a weight must be a number, 0 or more", span, hint)
+        hint = r"write \\ for a backslash"
+        if written == "\\n":
+            hint += ", or type a real line break"
+        what = f"unknown escape {written}" if written[1:].strip() else "stray backslash"
+        raise CompileError(what, span, hint)
+
+
+@functools.cache
+def _master_lexer(dialect: str) -> lex.Lexer:
+    return lex.lex(object=_Rules(dialect), reflags=0, errorlog=lex.NullLogger())
+
+
+def tokenize(source: Source, start: int, dialect: str, max_variants: int) -> Iterator[Token]:
+    """The tokens from offset `start` on. Braces are known to balance once the last is read."""
+    lexer = _master_lexer(dialect).clone()  # a PLY lexer holds its position, so threads can't share
+    lexer.source = source
+    lexer.input(source.text)
+    lexer.lexpos = start
+    unclosed: list[Span] = []
+    fewest_variants = 1
+    for token in lexer:
+        span, value = Span(source, token.lexpos, lexer.lexpos), token.value
+        match token.type:
+            case "TEXT":
+                value = "".join(_ESCAPE.split(value))
+            case "OPEN":
+                unclosed.append(span)
+                if len(unclosed) > MAX_NESTING:
+                    raise LimitError(f"braces nest deeper than the limit of {MAX_NESTING}", span)
+            case "CLOSE":
+                if not unclosed:
+                    hint = r"add a { before it, or write \} for the character"
+                    raise CompileError("this } closes nothing", span, hint)
+                unclosed.pop()
+            case "OR" | "AND" | "NOT":
+                value = DIALECTS[dialect][value]
+                fewest_variants += 1
+                check_variant_count(fewest_variants, max_variants, span)
+            case "WEIGHT" if dialect != DEFAULT_DIALECT:
+                hint = "remove the weight, or use the boolang dialect"
+                raise CompileError(f"the {dialect} dialect has no weights", span, hint)
+        yield Token(token.type, value, span)
+    if unclosed:
+        hint = r"add a }, or write \{ for the character"
+        raise CompileError("this { is never closed", unclosed[-1], hint)

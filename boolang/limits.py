@@ -1,0 +1,41 @@
+"""The size limits. Each is checked before the memory that it guards is spent."""
+
+from .errors import LimitError, OptionError, Span
+
+MIB = 1 << 20
+
+MAX_VARIANTS = 4096  # each one is a row of logits at every step; `max_variants` raises it
+MAX_NESTING = 200  # expansion copies each variant's pieces once a level
+MAX_SOURCE_BYTES = 8 * MIB  # more text than any model's context holds
+MAX_TEXT_BYTES = 256 * MIB  # all variants together, parameters filled in
+MAX_BYTECODE_BYTES = 7 * MAX_TEXT_BYTES  # JSON spells a byte of text in at most six
+MAX_WEIGHT = 1_000_000  # past this, float32 cannot tell w / (1 + w) from 1
+
+
+def byte_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def check_source_size(size: int, name: str) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise LimitError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES // MIB} MiB")
+
+
+def check_variant_count(count: int, limit: int, span: Span | None = None) -> None:
+    if limit < 1:
+        raise OptionError(f"max-variants must be 1 or more, not {limit}")
+    if count > limit:
+        raise LimitError(
+            f"the program has more variants than the limit of {limit:,}",
+            span,
+            "groups side by side multiply: use fewer, or raise --max-variants",
+        )
+
+
+def check_text_size(size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise LimitError(
+            f"the variants' text comes to {size // MIB:,} MiB, "
+            f"more than the limit of {MAX_TEXT_BYTES // MIB} MiB",
+            hint="each variant repeats the text around its groups: shorten it, or use fewer groups",
+        )

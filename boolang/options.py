@@ -1,0 +1,117 @@
+"""The options of a run. This one table defines the arguments, the flags and the header keys."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypedDict
+
+from .errors import OptionError, did_you_mean
+
+DEFAULT_MODEL = "openai-community/gpt2"
+DTYPES = ("float32", "bfloat16", "float16", "int8")
+MAX_SAMPLES = 1_000_000  # of one call, since all of its completions are returned together
+
+
+class Rule(NamedTuple):
+    """The values that an option takes. The kind `tuple` is a list of strings."""
+
+    kind: type
+    description: str
+    accepts: Callable[[Any], bool] = lambda value: True
+
+
+_FLAG = Rule(bool, "true or false")
+_TEXT = Rule(str, "text")
+_TEXTS = Rule(tuple, "text that is not empty, or a list of such", all)
+_WORDS = Rule(tuple, "a word or a list of words", lambda words: all(map(str.strip, words)))
+_INTEGER = Rule(int, "a whole number")
+_COUNT = Rule(int, "a whole number, 0 or more", lambda value: value >= 0)
+_SAMPLES = Rule(int, f"a whole number from 1 to {MAX_SAMPLES:,}", lambda n: 1 <= n <= MAX_SAMPLES)
+_SHARE = Rule(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+_MASS = Rule(float, "a number above 0, up to 1", lambda value: 0 < value <= 1)
+_SCALE = Rule(float, "a number, 0 or more", lambda value: 0 <= value < math.inf)
+_FACTOR = Rule(float, "a number above 0", lambda value: 0 < value < math.inf)
+
+
+def _option(default: Any, rule: Rule, about: str) -> Any:
+    return field(default=default, metadata={"rule": rule, "about": about})
+
+
+@dataclass(frozen=True)
+class Options:
+    n: int = _option(1, _SAMPLES, "Number of samples.")
+    max_tokens: int = _option(100, _COUNT, "Most tokens in a sample.")
+    greedy: bool = _option(False, _FLAG, "Always take the likeliest token.")
+    seed: int | None = _option(None, _INTEGER, "Make sampling repeatable.")
+    temperature: float = _option(0.7, _SCALE, "Higher is more random; 0 is greedy.")
+    top_k: int = _option(50, _COUNT, "Sample from this many tokens; 0 is all.")
+    top_p: float = _option(0.95, _MASS, "Sample from the top tokens that hold this probability.")
+    min_p: float = _option(0.0, _SHARE, "Drop tokens below this share of the top probability.")
+    repetition_penalty: float = _option(1.0, _FACTOR, "Above 1, discourage tokens already written.")
+    cutoff: float = _option(
+        0.0, _SHARE, "Drop tokens below this share of the top probability without the negatives."
+    )
+    calibrate: bool = _option(True, _FLAG, "Give a temperature one meaning in every expression.")
+    ban: tuple[str, ...] = _option((), _WORDS, "Never write this word or phrase.")
+    stop: tuple[str, ...] = _option((), _TEXTS, "End a sample before this text.")
+    chat: bool = _option(False, _FLAG, "Treat a program without roles as the user's message.")
+    start_token: str | None = _option(None, _TEXT, "Start each variant with this token, or 'none'.")
+    overlap: float = _option(0.25, _SHARE, "How much | discounts agreement (promptarray dialect).")
+
+
+class PromptArguments(TypedDict, total=False):
+    """The options that shape a program's distribution. None stands for "not given"."""
+
+    chat: bool | None
+    start_token: str | None
+    overlap: float | None
+
+
+class SamplingArguments(PromptArguments, total=False):
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    cutoff: float | None
+    calibrate: bool | None
+    ban: str | Sequence[str] | None
+
+
+RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Options)}
+
+
+def flag_name(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value in the option's own type, or an error that says what the option takes."""
+    if name not in RULES:
+        raise OptionError(f"unknown option {name}", hint=did_you_mean(name, RULES))
+    rule = RULES[name]
+    converted = _convert(value, rule.kind)
+    if converted is None or not rule.accepts(converted):
+        raise OptionError(f"{flag_name(name)} must be {rule.description}, not {value!r:.60}")
+    return converted
+
+
+def _convert(value: Any, kind: type) -> Any:
+    if kind is tuple:
+        texts = [value] if isinstance(value, str) else value
+        is_list = isinstance(texts, list | tuple | set | frozenset)
+        return tuple(texts) if is_list and all(isinstance(text, str) for text in texts) else None
+    if isinstance(value, bool):
+        return value if kind is bool else None
+    accepted: dict[type, type] = {int: Integral, float: Real}
+    try:
+        return kind(value) if isinstance(value, accepted.get(kind, kind)) else None
+    except OverflowError:
+        return None
+
+
+def resolve_options(*layers: Mapping[str, Any]) -> Options:
+    """The defaults, overridden by each layer in turn. A value of None overrides nothing."""
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    return Options(**{name: checked(name, value) for name, value in given.items()})
