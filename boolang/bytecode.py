@@ -54,7 +54,10 @@ class Program:
 
     def first_variant(self) -> "Program":
         """The plain prompt: variant 0 alone, with the same header."""
-        return Program(self.loads[:1], (), self.header)
+        load = self.loads[0]
+        if not has_roles(load) and any(map(has_roles, self.loads)):
+            load = (Role("user"), *load)
+        return Program((load,), (), self.header)
 
     def disassemble(self) -> str:
         return format_listing(self.loads, self.combines, self.header)
@@ -100,7 +103,9 @@ def _verify(program: Program) -> None:
             raise boolc.damaged(f"op {index} reads a register that is missing or already consumed")
         if op not in allowed:
             raise boolc.damaged(f"op {index} is not in the {dialect} dialect")
-        if (left_weight != 1 and op is Op.NOT) or (not is_core and {left_weight, right_weight} != {1}):
+        if (left_weight != 1 and op is Op.NOT) or (
+            not is_core and {left_weight, right_weight} != {1}
+        ):
             raise boolc.damaged(f"op {index} has a weight where none is allowed")
         if (left in mixed and (op is not Op.MIX or left_weight != 1)) or (
             right in mixed and (op is not Op.NOT or right_weight != 1)

@@ -104,7 +104,9 @@ def _moved(combines: list[Combine], base: int, stride: int = 1) -> Iterator[Comb
 
 def _emit_juxtaposition(children: list[_Code]) -> _Code:
     factors: list[list[Load]] = []
-    for is_fixed, run in groupby((child.loads for child in children), lambda loads: len(loads) == 1):
+    for is_fixed, run in groupby(
+        (child.loads for child in children), lambda loads: len(loads) == 1
+    ):
         if is_fixed:  # joined once here, not once a variant
             factors.append([tuple(_merged(part for (load,) in run for part in load))])
         else:

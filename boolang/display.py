@@ -31,3 +31,12 @@ def listed(names: Iterable[str], conjunction: str = "and") -> str:
     """Names as prose: `a, b and c`."""
     *others, last = names
     return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def percent(probability: float) -> str:
+    """A probability with two significant digits, however small it is."""
+    if probability >= 0.0995 or probability == 0:
+        return f"{probability:.0%}"
+    if probability >= 1e-5:
+        return f"{probability * 100:#.2g}%"
+    return f"{probability * 100:.0e}%"

@@ -14,9 +14,7 @@ def format_listing(loads: Sequence[Load], combines: Sequence[Combine], header: H
         "variants": [f"{i:>{width}}: {format_load(load)}" for i, load in enumerate(loads)],
         "ops": [f"{i:>{width}}: {format_combine(op)}" for i, op in enumerate(combines)],
     }
-    return "\n".join(
-        "\n  ".join([heading, *lines]) for heading, lines in sections.items() if lines
-    )
+    return "\n".join("\n  ".join([heading, *lines]) for heading, lines in sections.items() if lines)
 
 
 def format_load(load: Load) -> str:

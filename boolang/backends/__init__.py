@@ -1,0 +1,1 @@
+"""Token sequences in, logits out. Nothing in here knows the language."""

@@ -1,0 +1,65 @@
+"""The backend protocol. See docs/backends.md."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .tokenizer import Tokenizer, TransformersTokenizer
+
+_LOGIT_BYTES = 12  # a float32 logit, its log-probability and an op's result
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """One token sequence: a variant's prompt, and the output that follows it.
+
+    The same Row comes back at each step with its output one token longer, so a backend can keep
+    state for it in a dict. A backend never changes a Row.
+    """
+
+    prompt: tuple[int, ...]
+    output: list[int]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.prompt, *self.output]
+
+
+class Backend(ABC):
+    """A model. Subclass it, call `__init__` with a tokenizer, and write `logits`."""
+
+    max_rows: int = 128
+    """The VM stops adding samples to a step at this many rows. One sample may have more."""
+
+    memory_budget: float = math.inf
+    """The VM keeps the `footprint` of the running work under this many bytes."""
+
+    encoder_decoder: bool = False
+    """True if the output starts afresh, in a context of its own, and does not extend the prompt."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | Any,
+        context_length: int | None = None,
+        eos_ids: Iterable[int] = (),
+    ) -> None:
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = TransformersTokenizer(tokenizer)
+        self.tokenizer: Tokenizer = tokenizer
+        self.context_length = context_length
+        self.eos_ids = frozenset(i for i in (*eos_ids, tokenizer.eos_id) if i is not None)
+
+    @abstractmethod
+    def logits(self, rows: Sequence[Row]) -> Tensor:
+        """The next token's logits for each row: [len(rows), vocabulary]."""
+
+    def release(self, rows: Sequence[Row]) -> None:  # noqa: B027
+        """Drop any state for these rows, which will not come again. Some may never have come."""
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        """The bytes needed to hold this many distinct tokens while running this many rows."""
+        return rows * self.tokenizer.size * _LOGIT_BYTES

@@ -1,0 +1,56 @@
+"""Where a model runs, in which precision, and how much memory is left for the work."""
+
+import psutil
+import torch
+
+from ..display import listed
+from ..errors import OptionError
+from ..options import DTYPES
+
+_BUDGET_SHARE = 0.5  # of the free memory: a cache overshoots as it grows, and activations need room
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or the best one present for None and "auto"."""
+    if name is None or name == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    hint = "the usual devices are cpu, cuda, cuda:1, mps and auto"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise OptionError(f"unknown device {name!r}", hint=hint) from None
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if device.type != "cpu" and (
+        present is None
+        or present.type != device.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise OptionError(f"there is no {device} device here that torch can use", hint=hint)
+    return device
+
+
+def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The named precision, or float32 on a CPU and half precision on a GPU."""
+    if dtype is None:
+        if device.type == "cpu":
+            return torch.float32
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        return torch.bfloat16 if has_bfloat16 else torch.float16
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise OptionError(f"dtype must be {listed(DTYPES, 'or')}, not {name!r}")
+    if name == "int8" and device.type != "cpu":
+        raise OptionError("int8 runs only on the CPU", hint="add --device cpu, or use bfloat16")
+    return getattr(torch, name)
+
+
+def memory_budget(devices: set[torch.device]) -> int:
+    """The bytes that running work may take, for a model spread evenly over these devices."""
+    cards = [device for device in devices if device.type == "cuda"]
+    if cards:
+        free = min(torch.cuda.mem_get_info(card)[0] for card in cards) * len(cards)
+    else:
+        free = psutil.virtual_memory().available
+    return int(free * _BUDGET_SHARE)

@@ -1,0 +1,73 @@
+"""The `boolang` command: options and printing, one module a command."""
+
+import importlib
+import io
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import BoolangError, BoolangWarning
+from .output import report
+
+BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
+
+# In the order that --help lists them. Each is `command` in the module of its name.
+COMMANDS = ["run", "score", "explain", "disasm", "compile"]
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that is run, so that `disasm` starts at once."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return importlib.import_module(f".{name}", __name__).command if name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                _show_only_our_warnings()
+                return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except BoolangError as error:
+            report("error", str(error))
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            ctx.exit(INTERRUPTED)
+        except BrokenPipeError:
+            # The reader has all it wants. Without this, the flush at exit would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except Exception as error:
+            if os.environ.get("BOOLANG_DEBUG"):
+                raise
+            report("error", f"{type(error).__name__}: {error}\n  BOOLANG_DEBUG=1 shows where")
+            ctx.exit(FAILURE)
+
+
+def _show_only_our_warnings() -> None:
+    def show(message: Warning | str, *location: Any, **more: Any) -> None:
+        if isinstance(message, BoolangWarning):
+            report("warning", str(message))
+
+    warnings.simplefilter("default", BoolangWarning)
+    warnings.showwarning = show
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="boolang", message="%(prog)s %(version)s")
+def main() -> None:
+    """Steer a language model with | (or), & (and) and ~ (but not).
+
+    \b
+    boolang run -e 'They found a new species of {snake~mammal}. It has'
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8

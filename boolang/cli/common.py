@@ -1,0 +1,231 @@
+"""The options that commands share. Each group reaches a command as one argument."""
+
+import dataclasses
+import functools
+import gc
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..binding import Params
+from ..bytecode import Program, bind
+from ..compiler import Compiled, compile_source
+from ..display import printable
+from ..errors import BoolangError, OptionError
+from ..files import open_file, read_program, read_text
+from ..instructions import DIALECTS, NAME
+from ..limits import MAX_VARIANTS
+from ..options import DEFAULT_MODEL, DTYPES, RULES, Options, checked, flag_name
+from .output import progress_bar
+
+if TYPE_CHECKING:
+    from ..vm import VM
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+PROMPT_OPTIONS = ("chat", "start_token", "overlap")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+
+def option_group(
+    argument: str, build: Callable[..., Any], options: dict[str, Decorator]
+) -> Decorator:
+    """Add the options to a command, which gets `build(**their values)` as `argument`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> Any:
+            group = build(**{name: values.pop(name) for name in options})
+            return command(**values, **{argument: group})
+
+        decorated: Callable[..., Any] = gathered
+        for option in reversed(options.values()):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramSource:
+    expression: str | None
+    dialect: str | None
+    max_variants: int
+
+    def load(self, file: str | None) -> Program:
+        """The program in the file, or on standard input for `-`, or after -e."""
+        settings = (self.dialect, self.max_variants)
+        if (file is None) == (self.expression is None):
+            raise click.UsageError("Give one program: a file, - for standard input, or -e EXPR.")
+        if self.expression is not None:
+            compiled = compile_source(self.expression, *settings, name="<expression>")
+        elif file == "-":
+            compiled = read_program(sys.stdin.buffer, "<stdin>", *settings)
+        else:
+            compiled = load_file(str(file), *settings)
+        for warning in compiled.warnings:
+            warnings.warn(warning, stacklevel=1)
+        return compiled.program
+
+    def load_first(self, arguments: Sequence[str]) -> tuple[Program, Sequence[str]]:
+        """The program and the other arguments, for a command whose first is FILE unless -e is."""
+        if self.expression is not None or not arguments:
+            return self.load(None), arguments
+        return self.load(arguments[0]), arguments[1:]
+
+
+def load_file(file: str, dialect: str | None, max_variants: int) -> Compiled:
+    if not os.path.exists(file) and any(char in file for char in " {|&~"):
+        raise BoolangError(f"there is no file {file!r:.80}", hint="an expression goes after -e")
+    with open_file(file) as stream:
+        return read_program(stream, file, dialect, max_variants)
+
+
+program_options = option_group(
+    "source",
+    ProgramSource,
+    {
+        "expression": click.option("-e", "expression", metavar="EXPR", help="The program itself."),
+        "dialect": click.option(
+            "--dialect", type=click.Choice(list(DIALECTS)), help="The operators' dialect."
+        ),
+        "max_variants": click.option(
+            "--max-variants",
+            type=int,
+            default=MAX_VARIANTS,
+            show_default=True,
+            help="The limit on variants.",
+        ),
+    },
+)
+
+
+def _read_params(texts: Sequence[str], files: Sequence[str]) -> dict[str, str]:
+    params: dict[str, str] = {}
+    for flag, assignments in (("--set", texts), ("--set-file", files)):
+        for assignment in assignments:
+            name, equals, value = assignment.partition("=")
+            if not equals or not NAME.fullmatch(name):
+                raise OptionError(f"{flag} takes a name, = and a value, not {assignment!r:.60}")
+            if name in params:
+                raise OptionError(f"the parameter {name} is set twice")
+            params[name] = value if flag == "--set" else read_text(os.path.expanduser(value))
+    return params
+
+
+param_options = option_group(
+    "params",
+    _read_params,
+    {
+        "texts": click.option(
+            "--set", "texts", multiple=True, metavar="NAME=VALUE", help="Fill a parameter."
+        ),
+        "files": click.option(
+            "--set-file", "files", multiple=True, metavar="NAME=PATH", help="Fill one from a file."
+        ),
+    },
+)
+
+
+def run_options(*names: str, without: Sequence[str] = ()) -> Decorator:
+    """Flags for the named options, or all. The command's `options` holds those that were given."""
+    chosen = [
+        field
+        for field in dataclasses.fields(Options)
+        if field.name in (names or RULES) and field.name not in without
+    ]
+
+    def given(**values: Any) -> dict[str, Any]:
+        return {name: checked(name, v) for name, v in values.items() if v not in (None, ())}
+
+    return option_group("options", given, {field.name: _flag(field) for field in chosen})
+
+
+def _flag(field: dataclasses.Field[Any]) -> Decorator:
+    kind, about, flag = RULES[field.name].kind, field.metadata["about"], flag_name(field.name)
+    if kind is bool:
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=about)
+    if kind is tuple:
+        return click.option(f"--{flag}", multiple=True, help=f"{about} Repeatable.")
+    if field.default:
+        about += f"  [default: {field.default}]"
+    return click.option("-n" if flag == "n" else f"--{flag}", type=kind, help=about)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChoice:
+    model: str | None
+    device: str | None
+    dtype: str | None
+    trust_remote_code: bool
+
+    def name(self, program: Program | None = None, default: str = DEFAULT_MODEL) -> str:
+        return self.model or (program and program.header.model) or default
+
+    def load(self, program: Program | None = None, params: Params | None = None) -> "VM":
+        """The VM. Given `params`, it first refuses what the program alone can refuse."""
+        if program is not None and params is not None:
+            bind(program, params)
+        with loading(name := self.name(program)):
+            from ..vm import VM
+
+            return VM(
+                name, device=self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code
+            )
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Around a model's imports and load: says so, and shows download bars but no other chatter."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    gc.disable()  # the imports make a million objects, and none is garbage
+    try:
+        with progress_bar(None, "", desc=printable(name), bar_format="loading {desc} ..."):
+            from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+            from transformers.utils.logging import disable_progress_bar
+
+            shows_downloads = not are_progress_bars_disabled()
+            disable_progress_bar()
+            if shows_downloads:
+                enable_progress_bars()
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+model_options = option_group(
+    "model",
+    ModelChoice,
+    {
+        "model": click.option(
+            "-m",
+            "--model",
+            metavar="NAME",
+            help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]",
+        ),
+        "device": click.option("--device", help="cpu, cuda, mps or auto.  [default: the best]"),
+        "dtype": click.option(
+            "--dtype",
+            type=click.Choice(DTYPES),
+            help="The weights' precision.  [default: float32 on a CPU, half on a GPU]",
+        ),
+        "trust_remote_code": click.option(
+            "--trust-remote-code", is_flag=True, help="Let the model run its own Python code."
+        ),
+    },
+)
+
+
+def warn_without_running(program: Program) -> None:
+    """Give the warnings that a run would, if the program needs no more values to tell."""
+    if set(program.parameters) <= set(program.header.params):
+        for warning in bind(program).warnings(program.header.options.get("chat", False)):
+            warnings.warn(warning, stacklevel=1)

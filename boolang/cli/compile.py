@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import click
+
+from .common import ProgramSource, program_options, warn_without_running
+from .output import check_output_path, report, write_file
+
+
+@click.command("compile")
+@click.argument("file", required=False)
+@program_options
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="Where to write; - is standard output.  [default: FILE with .boolc, else -]",
+)
+def command(file: str | None, source: ProgramSource, output: Path | None) -> None:
+    """Write a program's bytecode, for any model."""
+    program = source.load(file)
+    warn_without_running(program)
+    if output is None and file not in (None, "-"):
+        output = Path(str(file)).with_suffix(".boolc")
+    if output is None or str(output) == "-":
+        click.echo(program.dumps().encode(), nl=False)
+        return
+    check_output_path(output, file)
+    write_file(output, program.dumps())
+    report("note", f"wrote {output}")

@@ -1,0 +1,63 @@
+"""Results go to standard output, and everything else to standard error."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..display import printable, to_json
+from ..errors import BoolangError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from tqdm import tqdm
+
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+
+
+def echo(text: str = "", end: str = "\n") -> None:
+    click.echo(printable(text) + end, nl=False)
+
+
+def echo_json(record: Any) -> None:
+    click.echo(to_json(record))
+
+
+def report(kind: str, message: str) -> None:
+    label = click.style(f"{kind}:", fg=_COLOURS[kind], bold=True)
+    click.echo(f"{label} {printable(message)}", err=True)
+
+
+def progress_bar(total: int | None, unit: str, hidden: bool = False, **options: Any) -> "tqdm[Any]":
+    """A bar with the rate and the time left, shown only on a terminal."""
+    from tqdm import tqdm
+
+    return tqdm(total=total, unit=unit, disable=hidden or None, leave=False, **options)
+
+
+def console() -> "Console":
+    """For tables. Nothing in a cell is read as markup, and a file gets lines of any length."""
+    from rich.console import Console
+
+    terminal = Console(markup=False, emoji=False, highlight=False)
+    if not terminal.is_terminal:
+        terminal.width = 10_000
+    return terminal
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise BoolangError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_output_path(path: Path, *inputs: str | None) -> None:
+    """Refuse, before any work is done, a path that cannot be written or that is an input."""
+    if not path.parent.is_dir():
+        raise BoolangError(f"cannot write {path}: there is no folder {path.parent}")
+    for name in inputs:
+        if name and path.exists() and Path(name).exists() and path.samefile(name):
+            raise BoolangError(
+                f"{path} is the input, so it is not overwritten", hint="name another"
+            )
