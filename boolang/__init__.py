@@ -26,10 +26,14 @@ from .limits import MAX_VARIANTS
 
 if TYPE_CHECKING:
     from .backends.base import Backend, Row
+    from .backends.function import FunctionBackend
+    from .backends.llama_cpp import LlamaCppBackend
     from .backends.tokenizer import Tokenizer
     from .backends.transformers import TransformersBackend
+    from .batching import batch
     from .explanation import Explanation
     from .generation import Completion, Piece
+    from .masked import MaskedModel, fill, rewrite, senses
     from .scheduler import Scheduler
     from .vm import VM
 
@@ -39,12 +43,19 @@ _LAZY = {
     "Backend": ".backends.base",
     "Completion": ".generation",
     "Explanation": ".explanation",
+    "FunctionBackend": ".backends.function",
+    "LlamaCppBackend": ".backends.llama_cpp",
+    "MaskedModel": ".masked",
     "Piece": ".generation",
     "Row": ".backends.base",
     "Scheduler": ".scheduler",
     "Tokenizer": ".backends.tokenizer",
     "TransformersBackend": ".backends.transformers",
     "VM": ".vm",
+    "batch": ".batching",
+    "fill": ".masked",
+    "rewrite": ".masked",
+    "senses": ".masked",
 }
 
 __all__ = [
@@ -56,7 +67,10 @@ __all__ = [
     "CompileError",
     "Completion",
     "Explanation",
+    "FunctionBackend",
     "LimitError",
+    "LlamaCppBackend",
+    "MaskedModel",
     "ModelError",
     "OptionError",
     "Piece",
@@ -65,10 +79,14 @@ __all__ = [
     "Scheduler",
     "Tokenizer",
     "TransformersBackend",
+    "batch",
     "compile",
     "escape",
+    "fill",
     "load",
     "loads",
+    "rewrite",
+    "senses",
 ]
 
 

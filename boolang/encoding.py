@@ -110,7 +110,7 @@ class Encoder:
             position = match.start() + 1
 
     def _encode_disguised(self, text: str, disguises: dict[int, str]) -> list[int]:
-        """Special tokens already cut a text for the tokenizer, so cutting at them changes nothing."""
+        """A tokenizer cuts its text at special tokens, so cutting there changes nothing."""
         ids: list[int] = []
         trusted = ""
         for stretch in self._special.split(text):

@@ -177,7 +177,7 @@ class PackedPass:
     ) -> Tensor:
         """Cache the pass's keys and values, and attend.
 
-        `query` and the result are [tokens, heads, width]; `entries` is [tokens, 2, kv heads, width].
+        `query` and the result: [tokens, heads, width]. `entries`: [tokens, 2, kv heads, width].
         """
         if entries.device not in self._slots_on:
             self._slots_on[entries.device] = self.slots.to(entries.device)

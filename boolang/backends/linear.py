@@ -18,7 +18,7 @@ def weights_of(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Module:
-    """The quickest layer here that holds its weights in `dtype`. Its output has its input's type."""
+    """The quickest layer here with weights in `dtype`. Outputs match the inputs' type."""
     if dtype is torch.int8:
         if weight.shape[1] % _INT8_WIDTH == 0:
             return Int8Linear(weight, bias)

@@ -35,7 +35,7 @@ class Tokenizer(ABC):
         """The tokens' text, with U+FFFD for a broken character. `special` keeps special tokens."""
 
     def render_chat(self, messages: list[dict[str, str]], continue_last: bool) -> str:
-        """The messages in the chat template, continuing the last or opening the assistant's turn."""
+        """The messages in the chat template, with the last continued or a reply opened."""
         raise ModelError(
             "this model has no chat template",
             hint="use a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct, "

@@ -102,7 +102,7 @@ class TransformersBackend(Backend):
 
 
 def _skeleton_copy(model: Any) -> Any:
-    """A model of our own to change, whose modules and config are new and whose weights are shared."""
+    """A model that is ours to change: its modules and config are new, its weights shared."""
     if getattr(model, "_boolang_owned", False):  # no copy, so each layer is freed once it is packed
         return model.eval()
     shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}

@@ -209,7 +209,7 @@ model_options = option_group(
             "-m",
             "--model",
             metavar="NAME",
-            help=f"A Hugging Face name or a folder.  [default: {DEFAULT_MODEL}]",
+            help=f"A Hugging Face name, a folder or a .gguf file.  [default: {DEFAULT_MODEL}]",
         ),
         "device": click.option("--device", help="cpu, cuda, mps or auto.  [default: the best]"),
         "dtype": click.option(
