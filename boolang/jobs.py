@@ -33,8 +33,11 @@ class Job(ABC):
         """A task feeds at most `task_tokens` tokens after the prompt, in `task_rows` rows."""
         self._prompt = prompt
         backend = prompt.backend
-        self._prompt_bytes = backend.footprint(prompt.distinct_tokens, 0)
-        self._task_bytes = backend.footprint(task_tokens * len(prompt.sequences), task_rows)
+        shared, own = prompt.distinct_tokens, task_tokens * len(prompt.sequences)
+        if not backend.shares_prefixes:
+            shared, own = 0, own + sum(map(len, prompt.sequences))
+        self._prompt_bytes = backend.footprint(shared, 0)
+        self._task_bytes = backend.footprint(own, task_rows)
         needed = self._prompt_bytes + self._task_bytes
         if needed > backend.memory_budget:
             raise LimitError(

@@ -43,8 +43,7 @@ def choose(scores: Tensor, options: Options, key: str) -> int:
     """One token. The draw depends on the key and the scores alone."""
     is_greedy = options.greedy or options.temperature == 0
     count = 1 if is_greedy else min(options.top_k or len(scores), len(scores))
-    top = scores.max(0, keepdim=True) if count == 1 else scores.topk(count)
-    values, tokens = top.values.cpu().double().numpy(), top.indices.cpu().numpy()
+    values, tokens = _top(scores, count)
     if not math.isfinite(values[0]):
         raise no_token_left()
     if count == 1:
@@ -58,6 +57,15 @@ def choose(scores: Tensor, options: Options, key: str) -> int:
         keep &= odds.cumsum() - odds < options.top_p * odds.sum()
     tokens = tokens[keep]
     return int(tokens[np.argmax(values[keep] + _gumbel_noise(key, tokens))])
+
+
+def _top(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The highest scores in falling order, and their tokens. A NaN counts as highest."""
+    if count == 1 and scores.is_cpu:
+        tokens = scores.numpy().argmax(keepdims=True)  # several times quicker than torch's
+        return scores.numpy()[tokens], tokens
+    top = scores.topk(count)
+    return top.values.cpu().double().numpy(), top.indices.cpu().numpy()
 
 
 def _gumbel_noise(key: str, tokens: np.ndarray) -> np.ndarray:

@@ -15,38 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .kv_cache import KVCache
 from .trie import Run, chunked
 
 _BLOCK_TOKENS = 128  # larger blocks mask more away, and smaller ones read the cache more often
 _FEW_ROWS = 8  # up to here one masked matrix is quicker, however little the rows share
 _SPLIT_ROWS = 32  # rows that gather their own keys at once
-_GROWTH = 1.25
-
-
-class KVCache:
-    """Keys and values by slot, written in place: one [slots, 2, heads, width] tensor a layer."""
-
-    def __init__(self) -> None:
-        self.layers: dict[int, Tensor] = {}
-        self._capacity = 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers.values())
-
-    def reserve(self, slots: int) -> None:
-        if slots > self._capacity:
-            self._capacity = max(slots + 128, int(self._capacity * _GROWTH))
-
-    def write(self, layer: int, slots: Tensor, entries: Tensor) -> Tensor:
-        store = self.layers.get(layer)
-        if store is None or len(store) < self._capacity:
-            # Zeros, because a masked slot is still multiplied, and a stray NaN would spread.
-            grown = entries.new_zeros(self._capacity, *entries.shape[1:])
-            if store is not None:
-                grown[: len(store)] = store
-            store = self.layers[layer] = grown
-        return store.index_copy_(0, slots, entries)
 
 
 class _View(NamedTuple):
@@ -65,10 +39,12 @@ class _Block:
             [np.arange(len(path) - len(tokens), len(path)) for tokens, path in runs]
         )
         slots, users = np.unique(np.concatenate(paths), return_counts=True)
+        depths = [len(path) for path in paths]
         if split:
-            slots = slots[users * _FEW_ROWS > max(len(runs), 2 * _FEW_ROWS)]
-        # An ancestor has all the users of its descendants, so a path's shared part is a prefix.
-        depths = [int(np.isin(path, slots).sum()) if split else len(path) for path in paths]
+            is_shared = users * _FEW_ROWS > max(len(runs), 2 * _FEW_ROWS)
+            # An ancestor has all its descendants' users, so a path's shared part is a prefix.
+            depths = [np.count_nonzero(is_shared[slots.searchsorted(path)]) for path in paths]
+            slots = slots[is_shared]
 
         self.shared: slice | np.ndarray = slots
         if len(slots) and slots[-1] - slots[0] < 1.5 * len(slots) + 64:  # not worth a copy

@@ -38,6 +38,9 @@ class Backend(ABC):
     memory_budget: float = math.inf
     """The VM keeps the `footprint` of the running work under this many bytes."""
 
+    shares_prefixes: bool = True
+    """False if every row holds its own copy of its prompt, which `footprint` must then count."""
+
     encoder_decoder: bool = False
     """True if the output starts afresh, in a context of its own, and does not extend the prompt."""
 

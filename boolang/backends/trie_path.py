@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from .attention import KVCache, PackedPass
+from .attention import PackedPass
 from .base import Row
 from .families import attention_windows
 from .fused import fused_class
+from .kv_cache import KVCache
 from .linear import pack_linears
 from .trie import PrefixTrie, chunked
 
