@@ -45,9 +45,12 @@ def _decode(data: bytes, name: str) -> str:
 
 def read_text(path: Path) -> str:
     """A UTF-8 file's text, with plain newlines and none at the end."""
-    name = os.fspath(path)
     with open_file(path) as stream:
-        return _decode(_read(stream, name, MAX_TEXT_BYTES), name).rstrip("\n")
+        return read_stream(stream, os.fspath(path))
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    return _decode(_read(stream, name, MAX_TEXT_BYTES), name).rstrip("\n")
 
 
 def read_program(

@@ -38,6 +38,8 @@ class Piece(str):
     """Set on a sample's last piece."""
     logprob: float | None = None
     """With `logprobs=`: the token's log-probability under the program, uncalibrated."""
+    plain_logprob: float | None = None
+    """With `logprobs=`: its log-probability under the first variant alone."""
     top_logprobs: Sequence[tuple[int, float]] = ()
     """With `logprobs=k`: the k likeliest token ids, each with its log-probability."""
     record: TokenRecord | None = None
@@ -107,7 +109,7 @@ class _Sample(Task):
         if job._logprobs is not None:
             logprobs = combined.log_softmax(-1)
             top = logprobs.topk(min(job._logprobs, len(logprobs)))
-            piece.logprob = float(logprobs[token])
+            piece.logprob, piece.plain_logprob = float(logprobs[token]), float(registers[0][token])
             piece.top_logprobs = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
     def _scores(self, combined: Tensor, registers: Sequence[Tensor]) -> Tensor:

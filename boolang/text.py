@@ -3,15 +3,18 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from .backends.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from .backends.tokenizer import Tokenizer
+
 
 _CONTEXT_TOKENS = 4  # how a token is spelled can depend on those before it; a character spans 4
 _BROKEN = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._pending: list[int] = []
         self._given = 0  # characters of the pending tokens that are already handed out
@@ -65,7 +68,7 @@ class BanList:
 
     def __init__(self, words: Sequence[str]) -> None:
         words = [word.strip() for word in words]
-        self._patterns = [re.compile(_whole_word(word), re.IGNORECASE) for word in words]
+        self._patterns = [re.compile(whole_word(word), re.IGNORECASE) for word in words]
         self._reach = max(map(len, words)) + 1
 
     def forbids(self, before: str, added: str) -> bool:
@@ -76,7 +79,9 @@ class BanList:
         return any(match.end() > len(before) for match in matches)
 
 
-def _whole_word(word: str) -> str:
+def whole_word(word: str) -> str:
+    """A pattern that matches the word or phrase, but not as part of a longer word."""
+
     def has_edge(char: str) -> bool:
         """Chinese and Japanese put no space between words."""
         return char.isalnum() and unicodedata.east_asian_width(char) != "W"

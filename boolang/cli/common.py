@@ -15,7 +15,7 @@ import click
 from ..binding import Params
 from ..bytecode import Program, bind
 from ..compiler import Compiled, compile_source
-from ..display import printable
+from ..display import listed, printable
 from ..errors import BoolangError, OptionError
 from ..files import open_file, read_program, read_text
 from ..instructions import DIALECTS, NAME
@@ -73,6 +73,12 @@ class ProgramSource:
             warnings.warn(warning, stacklevel=1)
         return compiled.program
 
+    def load_each(self, files: Sequence[str]) -> dict[str, Program]:
+        """Several programs by name: the files, and then the one after -e if there is one."""
+        for_files = dataclasses.replace(self, expression=None)
+        programs = {file: for_files.load(file) for file in files}
+        return programs | ({} if self.expression is None else {self.expression: self.load(None)})
+
     def load_first(self, arguments: Sequence[str]) -> tuple[Program, Sequence[str]]:
         """The program and the other arguments, for a command whose first is FILE unless -e is."""
         if self.expression is not None or not arguments:
@@ -106,9 +112,9 @@ program_options = option_group(
 )
 
 
-def _read_params(texts: Sequence[str], files: Sequence[str]) -> dict[str, str]:
+def _read_params(set_texts: Sequence[str], set_files: Sequence[str]) -> dict[str, str]:
     params: dict[str, str] = {}
-    for flag, assignments in (("--set", texts), ("--set-file", files)):
+    for flag, assignments in (("--set", set_texts), ("--set-file", set_files)):
         for assignment in assignments:
             name, equals, value = assignment.partition("=")
             if not equals or not NAME.fullmatch(name):
@@ -123,11 +129,15 @@ param_options = option_group(
     "params",
     _read_params,
     {
-        "texts": click.option(
-            "--set", "texts", multiple=True, metavar="NAME=VALUE", help="Fill a parameter."
+        "set_texts": click.option(
+            "--set", "set_texts", multiple=True, metavar="NAME=VALUE", help="Fill a parameter."
         ),
-        "files": click.option(
-            "--set-file", "files", multiple=True, metavar="NAME=PATH", help="Fill one from a file."
+        "set_files": click.option(
+            "--set-file",
+            "set_files",
+            multiple=True,
+            metavar="NAME=PATH",
+            help="Fill one from a file.",
         ),
     },
 )
@@ -179,6 +189,13 @@ class ModelChoice:
                 name, device=self.device, dtype=self.dtype, trust_remote_code=self.trust_remote_code
             )
 
+    def load_for_all(self, programs: Sequence[Program]) -> "VM":
+        """One VM for several programs, whose headers must not name different models."""
+        named = {program.header.model: program for program in programs if program.header.model}
+        if len(named) > 1 and not self.model:
+            raise OptionError(f"the programs name {listed(named)}", hint="choose one with --model")
+        return self.load(next(iter(named.values()), None))
+
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
@@ -201,16 +218,10 @@ def loading(name: str) -> Iterator[None]:
         gc.enable()
 
 
-model_options = option_group(
-    "model",
-    ModelChoice,
-    {
-        "model": click.option(
-            "-m",
-            "--model",
-            metavar="NAME",
-            help=f"A Hugging Face name, a folder or a .gguf file.  [default: {DEFAULT_MODEL}]",
-        ),
+def model_options_with(about: str) -> Decorator:
+    """The options that choose a model. `about` is the help of --model."""
+    options = {
+        "model": click.option("-m", "--model", metavar="NAME", help=about),
         "device": click.option("--device", help="cpu, cuda, mps or auto.  [default: the best]"),
         "dtype": click.option(
             "--dtype",
@@ -220,7 +231,12 @@ model_options = option_group(
         "trust_remote_code": click.option(
             "--trust-remote-code", is_flag=True, help="Let the model run its own Python code."
         ),
-    },
+    }
+    return option_group("model", ModelChoice, options)
+
+
+model_options = model_options_with(
+    f"A Hugging Face name, a folder or a .gguf file.  [default: {DEFAULT_MODEL}]"
 )
 
 

@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,21 @@ def console() -> "Console":
     if not terminal.is_terminal:
         terminal.width = 10_000
     return terminal
+
+
+def echo_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
+) -> None:
+    """A table whose first columns are text, and the rest figures."""
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        justify: Any = "left" if index < text_columns else "right"
+        table.add_column(heading, justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
 
 
 def write_file(path: Path, text: str) -> None:

@@ -1,0 +1,1 @@
+"""Experiments on a VM. They return records and print nothing."""
