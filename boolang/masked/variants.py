@@ -1,0 +1,67 @@
+"""A program's variants as stretches of text that remember which parts came from a parameter."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from ..binding import Binding, Params, Segment
+from ..bytecode import Program, bind, unused_parameters
+from ..display import excerpt
+from ..encoding import check_unicode
+from ..errors import BoolangError, OptionError
+from ..instructions import has_roles
+
+Stretch = tuple[Segment, ...]
+
+
+def bind_plain(program: Program, params: Params | None) -> tuple[Binding, list[Stretch]]:
+    """The binding of a program that is no chat, and each of its variants as one stretch."""
+    check_program(program)
+    if any(map(has_roles, program.loads)) or program.header.options.get("chat"):
+        hint = "remove the roles, and chat from the header"
+        raise BoolangError("fill, rewrite and senses read plain text, not a chat", hint=hint)
+    binding = bind(program, params)
+    stretches = [message.segments for (message,) in binding.variants]
+    for stretch in stretches:
+        check_unicode(text_of(stretch), "the prompt")
+    # With no variants there is no warning of a last space, which harms only what is appended.
+    about_ops = dataclasses.replace(binding, variants=()).warnings()
+    for warning in unused_parameters(program, params) + about_ops:
+        warnings.warn(warning, stacklevel=4)
+    return binding, stretches
+
+
+def check_program(program: Program) -> None:
+    if not isinstance(program, Program):
+        hint = "pass boolang.compile(source)"
+        raise OptionError(f"the program must be compiled, not {type(program).__name__}", hint=hint)
+
+
+def text_of(stretch: Iterable[Segment]) -> str:
+    return "".join(segment.text for segment in stretch)
+
+
+def named(register: int, stretch: Stretch) -> str:
+    """A variant as an error names it."""
+    return f"variant {register} ({excerpt(text_of(stretch))})"
+
+
+def merged(stretch: Stretch) -> Stretch:
+    """Neighbours of one kind joined, so that a search of one segment misses nothing."""
+    runs = groupby(stretch, key=lambda segment: segment.literal)
+    return tuple(Segment(text_of(run), literal) for literal, run in runs)
+
+
+def up_to(stretch: Sequence[Segment], end: int) -> Stretch:
+    """The first `end` characters."""
+    kept = []
+    for segment in stretch:
+        kept.append(segment._replace(text=segment.text[: max(end, 0)]))
+        end -= len(segment.text)
+    return tuple(kept)
+
+
+def without_last_spaces(stretch: Sequence[Segment]) -> Stretch:
+    """The space before a word belongs to the word's token, or to the mask that hides it."""
+    return up_to(stretch, len(text_of(stretch).rstrip(" ")))
