@@ -178,6 +178,11 @@ def test_an_interrupted_step_leaves_the_backend_right(load, monkeypatch):
     check(backend, "qwen2", rows)
 
 
+def test_a_row_that_is_listed_twice(load):
+    first, second = Row(noise(4), []), Row(noise(6, 1), [])
+    check(load(), "qwen2", [first, second, first])
+
+
 def test_footprint_follows_the_cache(load):
     def per_token(backend):
         return backend.footprint(1001, 0) - backend.footprint(1000, 0)

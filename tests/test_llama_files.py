@@ -171,6 +171,14 @@ def test_the_wrong_kind_of_model(write, options, message):
     assert message in refusal(write(**options))
 
 
+@pytest.mark.parametrize(
+    ("question", "message"), [("has_encoder", "encoder-decoder"), ("is_diffusion", "diffusion")]
+)
+def test_other_kinds_that_llama_cpp_reports(write, monkeypatch, question, message):
+    monkeypatch.setattr(llama_model.library(), f"llama_model_{question}", lambda model: True)
+    assert message in refusal(write())
+
+
 def test_a_missing_file_exits_2(cli):
     result = cli("run", "-e", "a", "--model", "nowhere/model.gguf")
     assert result.exit_code == 2

@@ -70,7 +70,7 @@ class Context:
         for run in runs:
             readers += [[]] * (len(run.tokens) - 1) + [run.readers]
         positions = [run.position + i for run in runs for i in range(len(run.tokens))]
-        columns = {
+        columns: dict[str, np.ndarray] = {
             "token": np.array([token for run in runs for token in run.tokens], dtype=np.int32),
             "pos": np.array(positions, dtype=np.int32),
             "n_seq_id": np.array([len(each) for each in ids], dtype=np.int32).repeat(lengths),
@@ -90,8 +90,8 @@ class Context:
     def _decode(self, batch: Any) -> None:
         take_error()
         while (status := library().llama_decode(self._pointer, batch)) == _CACHE_IS_FULL:
-            if self._model.is_recurrent and self.cells > self._held_tokens() + batch.n_tokens:
-                break  # its states are what failed, and more cells would not help
+            if self.cells > self._held_tokens() + batch.n_tokens:
+                break  # more cells would not help
             cells = max(min(2 * self.cells, self.cell_limit), self.cells + _PASS_TOKENS)
             self._resize(cells, self.sequences)
         if status:

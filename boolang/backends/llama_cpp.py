@@ -79,15 +79,13 @@ class LlamaCppBackend(Backend):
         return super().footprint(tokens, rows) + tokens * self._token_bytes + rows * self._row_bytes
 
     def _compute(self, rows: Sequence[Row]) -> np.ndarray:
-        logits_of = {}
+        index_of = {row: index for index, row in enumerate(rows)}
         result = np.empty((len(rows), self._model.logit_count), dtype=np.float32)
-        for index, row in enumerate(rows):
-            logits_of.setdefault(row, []).append(index)
-        for lane, share in self._assign(list(logits_of)):
+        for lane, share in self._assign(list(index_of)):
             for readers, logits in lane.context.compute(lane.table.plan(share)):
-                result[[index for row in readers for index in logits_of[row]]] = logits
+                result[[index_of[row] for row in readers]] = logits
         self._lanes[1:] = [lane for lane in self._lanes[1:] if lane.table.places]
-        return result
+        return result if len(index_of) == len(rows) else result[[index_of[row] for row in rows]]
 
     def _assign(self, rows: Sequence[Row]) -> list[tuple[_Lane, list[Row]]]:
         """Each lane's rows. A row stays in its lane, and new rows join theirs by prefix."""
