@@ -1,0 +1,81 @@
+"""What tells one batch job from another, as short digests that each of its records carries."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..bytecode import Program
+from ..errors import BoolangError, OptionError
+from ..options import Options
+from .plan import Plan
+
+_DIGEST_BYTES = 6
+_MODEL_FILES = ("*.safetensors", "*.bin", "*.gguf", "config.json")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each model file: training changes every part of one
+
+
+class Survey(NamedTuple):
+    rows: int
+    digest: str
+
+
+def survey(rows: Iterable[object], name: str, plan: Plan) -> Survey:
+    """Read a table through, and refuse it if none of its rows can run."""
+    digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
+    count = faults = 0
+    first_fault = ""
+    for row in rows:
+        count += 1
+        cells = row.items() if isinstance(row, Mapping) else ()
+        # As text, since 1.50 and 1.5 make different prompts.
+        digest.update(_canonical({key: cell if cell is None else str(cell) for key, cell in cells}))
+        if faults == count - 1:
+            try:
+                plan.values(row)
+            except OptionError as error:
+                faults, first_fault = count, first_fault or error.message
+    if not count:
+        raise BoolangError(f"{name} has no rows")
+    if faults == count:
+        raise BoolangError(f"no row of {name} can run; in the first, {first_fault}")
+    return Survey(count, digest.hexdigest())
+
+
+def identify(plan: Plan, table: Survey, model: str, dtype: str | None) -> dict[str, str]:
+    # Leaving defaults out keeps the digest the same when a release adds an option.
+    usual = asdict(Options())
+    options = {name: value for name, value in asdict(plan.settings).items() if value != usual[name]}
+    options.pop("seed", None)  # a record holds it in the clear
+    return {
+        "program": _digest(Program(plan.program.loads, plan.program.combines).dumps()),
+        "model": _digest([_model_content(Path(model).expanduser()) or model, dtype]),
+        "settings": _digest([options, plan.defaults, plan.score, plan.continuation]),
+        "input": table.digest,
+    }
+
+
+def _model_content(path: Path) -> list[str]:
+    """A local model goes by its weights: its folder may move, or get a later checkpoint."""
+    files = [path] if path.is_file() else [f for kind in _MODEL_FILES for f in path.glob(kind)]
+    return [_sampled_digest(file) for file in sorted(files)]
+
+
+def _sampled_digest(file: Path) -> str:
+    size = file.stat().st_size
+    digest = hashlib.blake2b(str(size).encode())
+    with file.open("rb") as stream:
+        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            stream.seek(offset)
+            digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(_canonical(value), digest_size=_DIGEST_BYTES).hexdigest()
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()

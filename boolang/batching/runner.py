@@ -1,0 +1,142 @@
+"""Rows in, records out. The VM's scheduler does the batching."""
+
+import math
+import os
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..binding import Params
+from ..bytecode import Program
+from ..display import excerpt
+from ..errors import BoolangError, BoolangWarning, OptionError
+from ..instructions import has_roles
+from .plan import Plan
+
+if TYPE_CHECKING:
+    from ..jobs import Job
+    from ..vm import VM
+
+Record = dict[str, Any]
+Records = Generator[Record, None, None]
+Numbered = Iterable[tuple[int, object]]
+
+_MAX_REFUSED = 256  # error records that may wait for the VM to hand back a job
+
+
+def batch(
+    vm: "VM",
+    program: Program,
+    rows: Iterable[Mapping[str, Any]],
+    params: Params | None = None,
+    *,
+    score: str | Sequence[str] = (),
+    continuation: str | Sequence[str] = (),
+    skip: Container[int] = (),
+    **options: Any,
+) -> Iterator[Record]:
+    """Run the program on each row, and yield each row's record when it is ready.
+
+    Rows are read as there is room for them, and `params` fill what a row lacks. `options` are those
+    of `VM.generate`. To score instead, name the columns that hold continuations in `score`, or give
+    the same ones for all rows in `continuation`. Rows whose numbers are in `skip` are passed over.
+    """
+    if isinstance(rows, str | bytes | os.PathLike | Mapping) or not isinstance(rows, Iterable):
+        hint = "give a list of dicts, a csv.DictReader or a generator"
+        raise OptionError(f"rows must be many rows, not one {type(rows).__name__}", hint=hint)
+    plan = Plan(program, params, score, continuation, options)
+    return Runner(vm, plan).records(pending(rows, skip))
+
+
+def pending(rows: Iterable[object], done: Container[int]) -> Numbered:
+    return ((number, row) for number, row in enumerate(rows) if number not in done)
+
+
+class Runner:
+    def __init__(self, vm: "VM", plan: Plan) -> None:
+        self._vm, self._plan = vm, plan
+        # What the model refuses here is the job's fault, and is not to be blamed on each row.
+        if plan.is_scoring:
+            vm.prepare_score(plan.program, plan.continuation, plan.placeholders, **plan.options)
+        else:
+            vm.prepare(plan.program, plan.placeholders, **plan.options)
+
+    def records(self, rows: Numbered) -> Records:
+        unread = iter(rows)
+        running: dict[Job, tuple[Record, Callable[[], Record]]] = {}
+        refused: list[Record] = []
+        has_more = True
+
+        def jobs() -> Iterator["Job"]:
+            nonlocal has_more
+            for number, row in unread:
+                record = {"row": number, "input": dict(row) if isinstance(row, Mapping) else None}
+                try:
+                    job, result = self._prepare(number, row)
+                except BoolangError as error:
+                    refused.append(record | {"error": error.message})
+                    if len(refused) >= _MAX_REFUSED:
+                        return
+                else:
+                    running[job] = record, result
+                    yield job
+            has_more = False
+
+        while has_more:
+            for job in self._vm.run(jobs()):
+                yield from _take(refused)
+                record, result = running.pop(job)
+                if job.error and not isinstance(job.error, BoolangError):
+                    raise job.error
+                yield record | ({"error": job.error.message} if job.error else result())
+            yield from _take(refused)
+
+    def _prepare(self, number: int, row: object) -> tuple["Job", Callable[[], Record]]:
+        """The row's job, and a function that reads its result."""
+        plan = self._plan
+        values = plan.values(row)
+        params = {name: values[name] for name in plan.program.parameters}
+        if plan.is_scoring:
+            texts = [*(values[name] for name in plan.score), *plan.continuation]
+            job, result = self._scoring(params, texts)
+        else:
+            job, result = self._generation(params, number)
+        for warning in job.warnings:
+            plan.warn(BoolangWarning(f"row {number}: {warning.message}", hint=warning.hint))
+        return job, result
+
+    def _generation(self, params: Params, number: int) -> tuple["Job", Callable[[], Record]]:
+        plan = self._plan
+        seed = {"seed": plan.row_seed(number)} if plan.is_random else {}
+        job = self._vm.prepare(plan.program, params, **(plan.options | seed))
+
+        def result() -> Record:
+            samples = [asdict(completion) for completion in job.completions]
+            return (samples[0] if len(samples) == 1 else {"samples": samples}) | seed
+
+        return job, result
+
+    def _scoring(self, params: Params, texts: list[str]) -> tuple["Job", Callable[[], Record]]:
+        plan = self._plan
+        job = self._vm.prepare_score(plan.program, texts, params, **plan.options)
+        is_plain = not plan.settings.chat and not has_roles(plan.program.loads[0])
+        if is_plain and texts[0][:1].isalnum() and plan.program.variants(params)[0][-1:].strip():
+            hint = "a continuation follows the prompt exactly, so most start with a space"
+            message = f"{excerpt(texts[0])} is scored with no space before it"
+            plan.warn(BoolangWarning(message, hint=hint))
+
+        def result() -> Record:
+            logprobs = [score if math.isfinite(score) else None for score in job.scores]
+            scores = [
+                {"continuation": text, "logprob": logprob, "tokens": len(tokens)}
+                for text, logprob, tokens in zip(texts, logprobs, job.token_ids, strict=True)
+            ]
+            return {"scores": scores}
+
+        return job, result
+
+
+def _take(records: list[Record]) -> list[Record]:
+    taken = records[:]
+    records.clear()
+    return taken
