@@ -106,6 +106,13 @@ def test_a_greedy_word_is_the_best_whole_word_under_the_program(name):
     assert result.text == f"the {best}."
 
 
+@both
+def test_untidy_spacing_is_kept_and_changes_no_word(name):
+    clean = rewrite("The moon was pale,\nAnd stars were few.", name=name, rate=0.5).text
+    untidy = rewrite("The\xa0moon  was pale, \r\nAnd\tstars were few. ", name=name, rate=0.5).text
+    assert untidy == "{}\xa0{}  {} {}, \r\n{}\t{} {} {}. ".format(*words(clean))
+
+
 def test_the_count_of_picked_words():
     assert picked_count(512, 0.15) == 76
     assert [picked_count(100, 0.29), picked_count(3, 0.15), picked_count(3, 0)] == [29, 1, 0]

@@ -84,7 +84,7 @@ class Reader:
         """Each sequence's log-probabilities at its own places: [places, vocabulary]."""
         asked = [(tuple(a), tuple(b)) for a, b in zip(sequences, places, strict=True)]
         distinct = list(dict.fromkeys(asked))
-        answers = {}
+        answers: dict[object, Tensor] = {}
         for rows, input_ids in self._batches([sequence for sequence, _ in distinct]):
             where = input_ids.new_tensor([distinct[row][1] for row in rows])
             logits = self._logits_at(input_ids, where)[..., : self.tokenizer.size]

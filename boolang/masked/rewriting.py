@@ -24,7 +24,7 @@ from .reader import Reader
 from .settings import DEFAULT_HIDE, DEFAULT_PASSES, DEFAULT_RATE, MAX_PREDICTIONS, TEXT
 from .variants import Stretch, bind_plain, check_program, named, text_of, without_last_spaces
 from .windows import SMALLEST_WINDOW, windows
-from .words import WORD, Vocabulary, is_plain
+from .words import WORD, Vocabulary, as_read, is_plain
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,7 @@ class _Draft:
         slots = []
         previous = -1
         for word in picked:
-            spaced = vocabulary.is_spaced_after(self._gaps[word][-1:] or self._lead)
+            spaced = vocabulary.is_spaced_after(as_read(self._gaps[word][-1:]) or self._lead)
             own = vocabulary.tokens_of(self._words[word], spaced)
             stranger = draw.choice(vocabulary.ids(spaced) or [self._mask_id])
             (shown,) = draw.choices([[self._mask_id], [stranger], own], request.hide)
@@ -246,8 +246,8 @@ class _Draft:
     def _encode_between(self, first: int, last: int) -> list[int]:
         text, tokenizer = self._between(first, last), self._model.tokenizer
         if first < 0:
-            return tokenizer.encode((self._lead + text).rstrip(" "))
-        return tokenizer.encode_after("a", text.rstrip(" "))
+            return tokenizer.encode(as_read(self._lead + text).rstrip(" "))
+        return tokenizer.encode_after("a", as_read(text).rstrip(" "))
 
     def _choose(self, registers: list[Tensor], slot: _Slot, key: str) -> int:
         binding, options = self._request.binding, self._request.options

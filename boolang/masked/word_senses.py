@@ -99,12 +99,10 @@ class SensesRequest:
         self._gamma = gamma
 
     def run(self, model: Reader) -> Senses:
-        located = [
-            _locate(model, variant, *match.span(), named(register, variant))
-            for register, (variant, match) in enumerate(
-                zip(self._variants, self._found, strict=True)
-            )
-        ]
+        located = []
+        for register, variant in enumerate(self._variants):
+            start, end = self._found[register].span()
+            located.append(_locate(model, variant, start, end, named(register, variant)))
         for word in self._near:  # on its own, but spelled as it is inside a sentence
             alone = (Segment(" " + word, literal=True),)
             located.append(_locate(model, alone, 1, 1 + len(word), excerpt(word)))
@@ -122,7 +120,9 @@ class SensesRequest:
         to_average = vectors.cosines(average, mixed)[0].tolist()
         rows = zip(self._found, self._shares, to_average, nearest, strict=True)
         return Senses(
-            senses=[Sense(match.string, match[0], *figures) for match, *figures in rows],
+            senses=[
+                Sense(m.string, m[0], share, cosine, ranked) for m, share, cosine, ranked in rows
+            ],
             cosines=vectors.cosines(mixed, mixed).tolist(),
             average_nearest=average_nearest,
             layer_weights=vectors.layer_weights(raw).tolist(),

@@ -15,11 +15,17 @@ WORD = regex.compile(r"(\w+(?:['’]\w+)*)")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[\p{{L}}--[{_UNSPACED}\p{{Lm}}]]"
 _LETTERS = regex.compile(rf"{_LETTER}(?:{_LETTER}|\p{{M}})*", regex.VERSION1)
+_SPACES = regex.compile(r"[^\S\n]+")
 
 
 def is_plain(word: str) -> bool:
     """Letters alone. Replacing `don't` or `1865` would lose what is not a letter."""
     return _LETTERS.fullmatch(word) is not None
+
+
+def as_read(text: str) -> str:
+    """The text for the model. To RoBERTa a no-break space or a stray one is a token of its own."""
+    return _SPACES.sub(" ", text).replace(" \n", "\n")
 
 
 def with_capitals(word: str, pattern: str) -> str:
