@@ -142,6 +142,7 @@ class PackedPass:
         self._blocks = [_Block(block, split) for block, split in groups]
         self._cache = cache
         self._windows = windows
+        self.layers_left = len(windows)
         ordered = [run for block, _ in groups for run in block]
         self.tokens = torch.tensor([token for run in ordered for token in run.tokens])
         self.positions = torch.from_numpy(np.concatenate([b.positions for b in self._blocks]))
@@ -159,6 +160,7 @@ class PackedPass:
             self._slots_on[entries.device] = self.slots.to(entries.device)
         store = self._cache.write(layer, self._slots_on[entries.device], entries)
         window = self._windows[layer]
+        self.layers_left -= 1
         if len(self._blocks) == 1:
             return self._blocks[0].attend(query, store, scale, window, softcap)
         queries = query.split([len(block.positions) for block in self._blocks])

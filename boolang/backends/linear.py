@@ -27,11 +27,14 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.M
     return layer(weight.to(dtype), None if bias is None else bias.to(dtype, copy=True))
 
 
-def pack_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replace the model's stock linear layers, in place."""
+def pack_linears(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Replace the model's stock linear layers, in place. With no `dtype` each keeps its own."""
     for parent in [module for module in model.modules() if not is_stock_linear(module)]:
         for name in [name for name, child in parent.named_children() if is_stock_linear(child)]:
-            setattr(parent, name, make_linear(*weights_of(getattr(parent, name)), dtype))
+            weight, bias = weights_of(getattr(parent, name))
+            setattr(parent, name, make_linear(weight, bias, dtype or weight.dtype))
+    for parameter in model.parameters():  # lets a checkpoint's memory map close
+        parameter.data = parameter.data.clone()
 
 
 def is_stock_linear(module: nn.Module) -> bool:
@@ -60,6 +63,8 @@ class PlainLinear(nn.Module):
 
 class PackedLinear(nn.Module):
     """Weights reordered once for oneDNN. A stock matmul reorders them again at every call."""
+
+    weight = None  # T5 looks for one, to learn its type
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()

@@ -75,7 +75,12 @@ class TransformersTokenizer(Tokenizer):
         }
         plain, wrapped = self.encode("a"), tokenizer.encode("a")
         starts = (i for i in range(len(wrapped)) if wrapped[i : i + len(plain)] == plain)
-        self.start_ids = tuple(wrapped[: next(starts, 0)])
+        start = next(starts, None)
+        self.start_ids = tuple(wrapped[: start or 0])
+        self.end_ids = () if start is None else tuple(wrapped[start + len(plain) :])
+        # CTRL marks a word that goes on, and decoding removes the mark only when the rest comes.
+        joins_words = tokenizer.convert_tokens_to_string(["a@@", "b"]) == "ab"
+        self._open_word = "@@" if joins_words else ""
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self.wrapped.encode(
@@ -85,7 +90,7 @@ class TransformersTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.wrapped.decode(
             list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
+        ).removesuffix(self._open_word)
 
     def render_chat(self, messages: list[dict[str, str]], continue_last: bool) -> str:
         if not self.wrapped.chat_template:

@@ -11,8 +11,14 @@ from ..errors import ModelError
 from . import families
 from .base import Backend, Row
 from .devices import choose_device, choose_dtype, memory_budget
-from .loading import load_pretrained
-from .trie_path import TriePath
+from .framing import Framing
+from .fused import fused_class
+from .linear import pack_linears
+from .loading import explained_memory, load_pretrained
+from .long_rope import LongRopePath
+from .padded_path import EncoderDecoderPath, PaddedPath
+from .tokenizer import TransformersTokenizer
+from .trie_path import StockForward, TriePath
 from .uncached_path import UncachedPath
 
 DEFAULT_CACHE_TOKENS = 4096
@@ -32,7 +38,7 @@ class TransformersBackend(Backend):
     """
 
     path: str
-    """How the model runs: see docs/models.md."""
+    """How the model runs: "trie", "padded" or "uncached". See docs/models.md."""
 
     def __init__(
         self,
@@ -43,28 +49,26 @@ class TransformersBackend(Backend):
         dtype: str | torch.dtype | None = None,
         cache_tokens: int = DEFAULT_CACHE_TOKENS,
     ) -> None:
-        config = model.config
+        model = families.without_wrapper(model)
+        _check_is_language_model(model)
+        config, wrapped = model.config.get_text_config(), TransformersTokenizer(tokenizer)
+        framing = Framing(model, wrapped.end_ids)
+        length = families.context_length(config)
         super().__init__(
-            tokenizer, families.context_length(config), families.declared_eos_ids(model)
+            wrapped, length and length - framing.added_tokens, families.declared_eos_ids(model)
         )
-        device = model.device
+        self.path = families.choose_path(model)
+        self.shares_prefixes = self.path == "trie"
+        self.encoder_decoder = framing.encoder_decoder
+
+        device, devices = model.device, {parameter.device for parameter in model.parameters()}
         weights = model.dtype if dtype is None else choose_dtype(dtype, device)
         if pack is None:
             pack = device.type == "cpu" or weights is not model.dtype
-        self.path = families.choose_path(model)
-        if weights is not model.dtype and not (pack and self.path == "trie"):
-            raise ModelError(
-                f"a {config.model_type} model cannot run with {weights} weights here",
-                hint="only packed models on the trie path can: see docs/models.md",
-            )
-        devices = {parameter.device for parameter in model.parameters()}
         itemsize = 4 if device.type == "cpu" else model.dtype.itemsize
         self._token_bytes = families.cache_bytes_per_token(config, itemsize)
-        self._engine: _Path
-        if self.path == "trie":
-            self._engine = TriePath(_skeleton_copy(model), weights, pack, cache_tokens)
-        else:
-            self._engine = UncachedPath(_skeleton_copy(model))
+        with explained_memory():
+            self._engine = _engine(_skeleton_copy(model), framing, weights, pack, cache_tokens)
         self.memory_budget = memory_budget(devices)
 
     @classmethod
@@ -92,13 +96,50 @@ class TransformersBackend(Backend):
 
     @torch.inference_mode()
     def logits(self, rows: Sequence[Row]) -> Tensor:
-        return self._engine.logits(rows)
+        with explained_memory():
+            return self._engine.logits(rows)
 
     def release(self, rows: Sequence[Row]) -> None:
         self._engine.release(rows)
 
     def footprint(self, tokens: int, rows: int) -> int:
         return super().footprint(tokens, rows) + tokens * self._token_bytes
+
+
+def _check_is_language_model(model: Any) -> None:
+    name = type(model).__name__
+    if hasattr(model, "config"):
+        families.check_generates(model.config, name)
+    if not hasattr(model, "generate"):
+        hint = "load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+        raise ModelError(f"a {name} does not predict tokens", hint=hint)
+
+
+def _engine(
+    model: Any, framing: Framing, weights: torch.dtype, pack: bool, cache_tokens: int
+) -> _Path:
+    """Takes the model over. `weights` is the type that packed weights get."""
+    path, config = families.choose_path(model), model.config.get_text_config()
+    short_length = families.short_rope_length(config)
+    if pack and path == "trie" and not short_length and (fused := fused_class(model)):
+        return TriePath(fused(model, weights), families.attention_windows(config), cache_tokens)
+
+    narrower = None if weights is model.dtype else weights
+    if pack and model.device.type == "cpu" and families.can_pack(model):
+        pack_linears(model, narrower)
+    elif narrower:
+        raise ModelError(
+            f"this {config.model_type} model cannot be converted to {narrower} here",
+            hint="load it by name in bfloat16, or use a .gguf file; docs/models.md has the table",
+        )
+    if path == "uncached":
+        return UncachedPath(model, framing)
+    if path == "padded":
+        return (EncoderDecoderPath if framing.encoder_decoder else PaddedPath)(model, framing)
+    windows = families.attention_windows(config)
+    if short_length:
+        return LongRopePath(model, short_length, windows, cache_tokens)
+    return TriePath(StockForward(model), windows, cache_tokens)
 
 
 def _skeleton_copy(model: Any) -> Any:

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from ..errors import ModelError
 from .attention import PackedPass
 from .base import Row
-from .families import attention_windows
-from .fused import fused_class
 from .kv_cache import KVCache
-from .linear import pack_linears
 from .trie import PrefixTrie, chunked
 
 _PASS_TOKENS = 512  # bounds the activations; a longer pass is no quicker a token
@@ -22,11 +20,8 @@ Forward = Callable[[PackedPass, Tensor], Tensor]
 
 
 class TriePath:
-    def __init__(self, model: Any, dtype: torch.dtype, pack: bool, cache_tokens: int) -> None:
-        """Takes the model over. `dtype` is the type that packed weights get."""
-        self._windows = attention_windows(model.config)
-        fused = fused_class(model) if pack else None
-        self._forward: Forward = fused(model, dtype) if fused else _StockForward(model, dtype, pack)
+    def __init__(self, forward: Forward, windows: Sequence[int | None], cache_tokens: int) -> None:
+        self._forward, self._windows = forward, windows
         self._trie = PrefixTrie(cache_tokens)
         self.cache = KVCache()
 
@@ -62,27 +57,28 @@ class TriePath:
         return logits.index_select(0, order)
 
 
-class _StockForward:
+class StockForward:
     """The model's own forward pass, with its attention replaced by the trie's."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, pack: bool) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
         self._device = model.get_input_embeddings().weight.device
         model.config._attn_implementation = _ATTENTION_NAME
-        # An adapter reads its base layers' weights, which packing would hide.
-        if pack and self._device.type == "cpu" and not hasattr(model, "peft_config"):
-            pack_linears(model, dtype)
-            for parameter in model.parameters():  # lets a checkpoint's memory map close
-                parameter.data = parameter.data.clone()
 
     def __call__(self, packed: PackedPass, reads: Tensor) -> Tensor:
-        return self._model(
+        logits = self._model(
             input_ids=packed.tokens[None].to(self._device),
             position_ids=packed.positions[None].to(self._device),
             use_cache=False,
             logits_to_keep=reads if len(reads) else 1,
             packed_pass=packed,
         ).logits[0]
+        if packed.layers_left:  # such a layer would let the variants see each other
+            raise ModelError(
+                "this model computes attention in a way of its own, which the trie cannot share",
+                hint="run it through boolang.FunctionBackend",
+            )
+        return logits
 
 
 def _trie_attention(
