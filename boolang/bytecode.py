@@ -14,7 +14,7 @@ from .binding import (
     variant_text,
 )
 from .display import listed
-from .errors import BoolangWarning, did_you_mean
+from .errors import BoolangWarning, OptionError, did_you_mean
 from .header import Header
 from .instructions import (
     DEFAULT_DIALECT,
@@ -67,6 +67,12 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.loads)} variants>"
+
+
+def check_program(program: object) -> None:
+    if not isinstance(program, Program):
+        hint = "compile source first: boolang.compile(source)"
+        raise OptionError(f"expected a Program, not {type(program).__name__}", hint=hint)
 
 
 def bind(program: Program, params: Params | None = None) -> Binding:

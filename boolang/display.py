@@ -7,6 +7,9 @@ from typing import Any
 
 # C0 and C1 controls except tab and newline, the bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_IN_A_LINE = re.compile(
+    f"{_UNSAFE.pattern}|[\u2028\u2029]"
+)  # some readers end a line at these
 
 
 def printable(text: str) -> str:
@@ -17,7 +20,7 @@ def printable(text: str) -> str:
 def to_json(value: Any) -> str:
     """One line of JSON, with letters left readable and control characters escaped."""
     line = json.dumps(value, ensure_ascii=False)
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+    return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
 
 def excerpt(text: str, width: int = 60) -> str:

@@ -114,7 +114,9 @@ class _Sample(Task):
 
     def _scores(self, combined: Tensor, registers: Sequence[Tensor]) -> Tensor:
         prompt, options = self._prompt, self._prompt.options
-        scores = sampling.calibrated(combined, prompt.binding.sharpness, options.calibrate)
+        scores = sampling.rescaled(combined, prompt.binding.sharpness, options.calibrate)
+        if options.repetition_penalty != 1 or self._job._processors:  # the rest ignore a shift
+            scores = scores.log_softmax(-1)
         if options.cutoff:
             positive = prompt.combine(registers, negatives=False)
             scores = sampling.cut_off(scores, positive, options.cutoff)
@@ -124,7 +126,7 @@ class _Sample(Task):
             tokens = [*self._before, *self._output]
             input_ids = torch.tensor([tokens], dtype=torch.long, device=scores.device)
             for processor in self._job._processors:
-                scores = processor(input_ids, scores[None])[0]
+                scores = processor(input_ids, scores[None])[0].float()
         return scores
 
     def _choose(self, scores: Tensor) -> int:

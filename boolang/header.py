@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .display import listed
-from .errors import CompileError, OptionError, Source, Span, did_you_mean
+from .errors import CompileError, LimitError, OptionError, Source, Span, did_you_mean
 from .instructions import DIALECTS, NAME
+from .limits import MAX_NESTING
 from .options import RULES, checked, flag_name
 
 OPENING = re.compile(r"\s*+(\+\+\+)[ \t]*+(?:\r?\n|\Z)")
-_CLOSING = re.compile(r"^[ \t]*+\+\+\+[ \t]*+(?:\r?\n|\Z)", re.MULTILINE)
+CLOSING = re.compile(r"^[ \t]*+\+\+\+[ \t]*+(?:\r?\n|\Z)", re.MULTILINE)
+# The TOML reader takes time and memory in the square of a dotted key's parts.
+_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
+)
 _KEYS = ["model", "dialect", "params", *map(flag_name, RULES)]
 
 
@@ -72,11 +77,14 @@ def read_header(source: Source) -> tuple[Header, int]:
     if not opening:
         return Header(), 0
     fence = Span(source, *opening.span(1))
-    closing = _CLOSING.search(source.text, opening.end())
+    closing = CLOSING.search(source.text, opening.end())
     if not closing:
         hint = "end it with a +++ line, or write {}+++ to start the prompt with these characters"
         raise CompileError("this header is never closed", fence, hint)
     body = Span(source, opening.end(), closing.start())
+    if deep := _DEEP_KEY.search(source.text, body.start, body.end):
+        message = f"this key is nested deeper than the limit of {MAX_NESTING}"
+        raise LimitError(message, Span(source, *deep.span()))
     try:
         # The padding makes the TOML reader count lines as the file does.
         table = tomllib.loads("\n" * fence.line + source.text[body.start : body.end])

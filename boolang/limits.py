@@ -10,6 +10,7 @@ MAX_SOURCE_BYTES = 8 * MIB  # more text than any model's context holds
 MAX_TEXT_BYTES = 256 * MIB  # all variants together, parameters filled in
 MAX_BYTECODE_BYTES = 7 * MAX_TEXT_BYTES  # JSON spells a byte of text in at most six
 MAX_WEIGHT = 1_000_000  # past this, float32 cannot tell w / (1 + w) from 1
+LONGEST_TOKEN = 256  # characters; text that cannot fit even so is refused without tokenising it
 
 
 def byte_size(text: str) -> int:

@@ -13,10 +13,9 @@ from .bytecode import Program, bind, unused_parameters
 from .display import excerpt
 from .encoding import Encoder
 from .errors import LimitError
+from .limits import LONGEST_TOKEN
 from .operators import Observer, evaluate, to_logprobs
 from .options import Options
-
-_LONGEST_TOKEN = 256  # characters; text that cannot fit even so is refused without tokenising it
 
 
 class Prompt:
@@ -52,7 +51,7 @@ class Prompt:
     def _encode(self, register: int) -> tuple[int, ...]:
         variant, context = self.binding.variants[register], self.backend.context_length or math.inf
         size = "far more tokens"
-        if sum(len(message.text) for message in variant) <= context * _LONGEST_TOKEN:
+        if sum(len(message.text) for message in variant) <= context * LONGEST_TOKEN:
             tokens = self._encoder.encode(variant, self._chat, self.options.start_token)
             if len(tokens) <= context:
                 return tokens

@@ -13,6 +13,8 @@ from .options import Options
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
+_BLOCK_SIZE = 32
+
 
 def no_token_left() -> BoolangError:
     return BoolangError(
@@ -22,11 +24,13 @@ def no_token_left() -> BoolangError:
     )
 
 
+def rescaled(logprobs: Tensor, sharpness: float, enabled: bool = True) -> Tensor:
+    """Scores about as peaked as one plain variant's."""
+    return logprobs / sharpness if enabled and sharpness > 0 and sharpness != 1 else logprobs
+
+
 def calibrated(logprobs: Tensor, sharpness: float, enabled: bool = True) -> Tensor:
-    """Normalised log-probabilities, about as peaked as one plain variant's."""
-    if enabled and sharpness > 0 and sharpness != 1:
-        logprobs = logprobs / sharpness
-    return logprobs.log_softmax(-1)
+    return rescaled(logprobs, sharpness, enabled).log_softmax(-1)
 
 
 def cut_off(scores: Tensor, reference: Tensor, share: float) -> Tensor:
@@ -64,6 +68,13 @@ def _top(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
     if count == 1 and scores.is_cpu:
         tokens = scores.numpy().argmax(keepdims=True)  # several times quicker than torch's
         return scores.numpy()[tokens], tokens
+    if scores.is_cpu and count * _BLOCK_SIZE * 4 <= len(scores):
+        # At least `count` scores reach the count-th highest block maximum, and few others do.
+        values = scores.numpy()
+        maxima = values[: len(values) // _BLOCK_SIZE * _BLOCK_SIZE].reshape(_BLOCK_SIZE, -1).max(0)
+        tokens = np.flatnonzero(~(values < np.partition(maxima, -count)[-count]))
+        tokens = tokens[np.argsort(values[tokens], kind="stable")[::-1][:count]]
+        return values[tokens].astype(np.float64), tokens
     top = scores.topk(count)
     return top.values.cpu().double().numpy(), top.indices.cpu().numpy()
 

@@ -72,13 +72,15 @@ class Scheduler:
             self.cancel(job)
 
     @torch.inference_mode()
-    def step(self) -> list[Job]:
+    def step(self, only: Job | None = None) -> list[Job]:
         """One forward pass for every running task. Returns the jobs that moved or failed.
 
-        An error of the backend itself is raised, with the jobs left as they were.
+        An error of the backend itself is raised, with the jobs left as they were. Stepping `only`
+        one job then shows whether it was the cause.
         """
         self._admit()
         entries = [entry for entry in self._entries.values() if entry.running]
+        entries = [entry for entry in entries if only in (None, entry.job)]
         work = [(entry, task) for entry in entries for task in entry.running]
         if not work:
             return []

@@ -13,7 +13,7 @@ from .backends.base import Backend
 from .backends.registry import load_backend
 from .backends.tokenizer import Tokenizer
 from .binding import Params
-from .bytecode import Program
+from .bytecode import Program, check_program
 from .encoding import Encoder
 from .errors import OptionError
 from .explanation import Explanation
@@ -165,9 +165,7 @@ class VM:
                 yield from [running.pop(moved) for moved in scheduler.step() if moved.done]
 
     def _prompt(self, program: Program, params: Params | None, given: Mapping[str, Any]) -> Prompt:
-        if not isinstance(program, Program):
-            hint = "compile source first: boolang.compile(source)"
-            raise OptionError(f"expected a Program, not {type(program).__name__}", hint=hint)
+        check_program(program)
         options = resolve_options(program.header.options, given)
         return Prompt(program, params, options, self.backend, self._encoder)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..binding import Params, parameter_values
-from ..bytecode import Program, bind, unused_parameters
+from ..bytecode import Program, bind, check_program, unused_parameters
 from ..display import listed
 from ..errors import BoolangWarning, OptionError
 from ..options import PromptArguments, checked, flag_name, resolve_options
@@ -32,9 +32,7 @@ class Plan:
         continuation: str | Sequence[str],
         options: Mapping[str, Any],
     ) -> None:
-        if not isinstance(program, Program):
-            hint = "compile source first: boolang.compile(source)"
-            raise OptionError(f"expected a Program, not {type(program).__name__}", hint=hint)
+        check_program(program)
         self.program = program
         self.score, self.continuation = _texts("score", score), _texts("continuation", continuation)
         self.is_scoring = bool(self.score or self.continuation)

@@ -16,8 +16,19 @@ from .output import report
 BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
 
 # In the order that --help lists them. Each is `command` in the module of its name.
-COMMANDS = ["run", "score", "explain", "disasm", "compile", "batch", "eval"]
-COMMANDS += ["fill", "rewrite", "senses", "serve"]
+COMMANDS = [
+    "run",
+    "score",
+    "explain",
+    "disasm",
+    "compile",
+    "batch",
+    "eval",
+    "fill",
+    "rewrite",
+    "senses",
+    "serve",
+]
 
 
 class _LazyGroup(click.Group):

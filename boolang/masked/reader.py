@@ -15,6 +15,7 @@ from ..backends.tokenizer import TransformersTokenizer
 from ..binding import Message, Segment
 from ..encoding import Encoder
 from ..errors import LimitError, ModelError
+from ..limits import LONGEST_TOKEN
 from ..operators import to_logprobs
 from .settings import DEFAULT_MASKED_MODEL
 from .variants import Stretch, merged, text_of
@@ -22,7 +23,6 @@ from .variants import Stretch, merged, text_of
 MASK = re.compile(r"\[MASK\]|<mask>")  # either spelling stands for any model's mask token
 
 _BATCH_TOKENS = 2048
-_LONGEST_TOKEN = 256  # characters; text that cannot fit even so is refused without tokenising it
 
 
 class Reader:
@@ -55,7 +55,7 @@ class Reader:
     def encode(self, stretch: Stretch, what: str, starts: bool = False) -> list[int]:
         """A stretch's tokens. One that `starts` a sequence has the model's start token."""
         text = text_of(stretch)
-        if len(text) > self.context * _LONGEST_TOKEN:
+        if len(text) > self.context * LONGEST_TOKEN:
             raise self._too_long(what, "far more tokens")
         if not self.tokenizer.encode(text):  # the encoder would make it an EOS token
             return list(self._start) if starts else []
