@@ -32,13 +32,27 @@ def connected(address: str, **settings: Any) -> Iterator[Any]:
         ray = require("ray", "ray")
         settings |= {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
         try:
-            if address == LOCAL:
-                _start(ray, settings)
-            else:
-                _join(ray, address, settings)
+            with _muted():
+                if address == LOCAL:
+                    _start(ray, settings)
+                else:
+                    _join(ray, address, settings)
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """Ray's core writes its first log lines straight to standard error, at any log level."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _start(ray: Any, settings: Mapping[str, Any]) -> None:

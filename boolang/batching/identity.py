@@ -32,14 +32,12 @@ def survey(rows: Iterable[object], name: str, plan: Plan) -> Survey:
         cells = row.items() if isinstance(row, Mapping) else ()
         # As text, since 1.50 and 1.5 make different prompts.
         digest.update(_canonical({key: cell if cell is None else str(cell) for key, cell in cells}))
-        if faults == count - 1:
+        if faults == count - 1:  # no row so far can run
             try:
                 plan.values(row)
             except OptionError as error:
                 faults, first_fault = count, first_fault or error.message
-    if not count:
-        raise BoolangError(f"{name} has no rows")
-    if faults == count:
+    if count and faults == count:
         raise BoolangError(f"no row of {name} can run; in the first, {first_fault}")
     return Survey(count, digest.hexdigest())
 

@@ -86,9 +86,12 @@ class Runner:
             for job in self._vm.run(jobs()):
                 yield from _take(refused)
                 record, result = running.pop(job)
-                if job.error and not isinstance(job.error, BoolangError):
+                if isinstance(job.error, BoolangError):
+                    yield record | {"error": job.error.message}
+                elif job.error:
                     raise job.error
-                yield record | ({"error": job.error.message} if job.error else result())
+                else:
+                    yield record | result()
             yield from _take(refused)
 
     def _prepare(self, number: int, row: object) -> tuple["Job", Callable[[], Record]]:
@@ -107,7 +110,7 @@ class Runner:
 
     def _generation(self, params: Params, number: int) -> tuple["Job", Callable[[], Record]]:
         plan = self._plan
-        seed = {"seed": plan.row_seed(number)} if plan.is_random else {}
+        seed: dict[str, Any] = {"seed": plan.row_seed(number)} if plan.is_random else {}
         job = self._vm.prepare(plan.program, params, **(plan.options | seed))
 
         def result() -> Record:

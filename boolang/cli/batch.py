@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -143,10 +143,11 @@ class _Table:
             self.survey = survey(read(), name, plan)
             stream.seek(start)
         rows = read()
-        first = list(islice(rows, 1))
-        self.rows: Rows = chain(first, rows)
+        if (first := next(rows, None)) is None:
+            raise BoolangError(f"{name} has no rows")
+        self.rows: Rows = chain([first], rows)
         for param in params:
-            if first and isinstance(first[0], dict) and find_column(param, first[0]):
+            if isinstance(first, dict) and find_column(param, first):
                 report("note", f"{param} is a column, so --set fills only the rows that lack it")
 
 
