@@ -1,0 +1,186 @@
+import dataclasses
+import logging
+import os
+import signal
+import socket
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..bytecode import Program, bind
+from ..display import listed, printable
+from ..errors import BoolangError, BoolangWarning, OptionError, require
+from ..options import flag_name
+from ..server.limits import Limits
+from ..server.orders import INPUT, Order, fill
+from .common import ModelChoice, load_file, model_options, option_group, param_options
+from .output import report
+
+if TYPE_CHECKING:
+    from ..server.app import Server
+
+_limit_options = option_group(
+    "limits",
+    Limits,
+    {
+        field.name: click.option(
+            f"--{flag_name(field.name)}",
+            type=click.IntRange(min=1),
+            metavar="N",
+            default=field.default,
+            show_default=True,
+            help=field.metadata["about"],
+        )
+        for field in dataclasses.fields(Limits)
+    },
+)
+
+
+@click.command("serve")
+@click.argument("files", nargs=-1)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one."
+)
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    envvar="BOOLANG_API_KEY",
+    show_envvar=True,
+    help="Refuse requests without this key.",
+)
+@param_options
+@model_options
+@_limit_options
+def command(
+    files: Sequence[str],
+    host: str,
+    port: int,
+    api_key: str | None,
+    params: Mapping[str, str],
+    model: ModelChoice,
+    limits: Limits,
+) -> None:
+    """Serve an OpenAI-compatible API and a playground.
+
+    Each of FILES, .bool or .boolc, is offered as a model under its name.
+    """
+    for module in ("fastapi", "uvicorn"):
+        require(module, "serve")
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise OptionError("api-key must be ASCII text with no spaces, and not empty")
+    programs = _load_files(files, params, limits)
+    model = dataclasses.replace(model, model=model.model or _header_model(programs))
+    name = model.name()
+    if os.path.exists(name):  # clients need not learn where it lies
+        name = os.path.basename(os.path.abspath(name))
+    if name in programs:
+        raise OptionError(f"a file and the model are both named {name}", hint="rename the file")
+
+    with _listen(host, port) as listener:
+        vm = model.load()
+        from ..server.app import Server
+        from ..server.catalogue import Catalogue
+
+        for file, program in zip(files, programs.values(), strict=True):
+            trial = _trial(program)
+            try:
+                vm.prepare(trial.program, trial.params, max_tokens=1)
+            except BoolangError as error:
+                raise _in_file(file, error) from None
+        catalogue = Catalogue(name, programs, limits)
+        server = Server(vm, catalogue, listener, api_key)
+        if not server.loopback_only and api_key is None:
+            report("warning", "whoever can reach this address can use the model: set --api-key")
+        _stop_on_signals(server)
+        _log_to_stderr()
+        lines = [f"playground  {server.url}/", f"API         {server.url}/v1"]
+        lines.append(f"models      {', '.join(catalogue.names)}")
+        click.echo(printable("\n".join(lines)), err=True)
+        server.run()
+
+
+def _load_files(
+    files: Sequence[str], params: Mapping[str, str], limits: Limits
+) -> dict[str, Program]:
+    """Each file's program by its name, with the values of --set as its defaults."""
+    programs: dict[str, Program] = {}
+    for file in files:
+        if (name := Path(file).stem) in programs:
+            raise OptionError(f"two files would both be the model {name}", hint="rename one")
+        program, slips = load_file(file, None, limits.max_variants)
+        header = dataclasses.replace(program.header, params={**program.header.params, **params})
+        programs[name] = program = dataclasses.replace(program, header=header)
+        if unset := [p for p in program.parameters if p not in (INPUT.name, *header.params)]:
+            message = f"{file}: every request must give {listed(unset)} in params"
+            slips.append(BoolangWarning(message, hint=f"--set {unset[0]}=VALUE gives a default"))
+        try:
+            limits.check_option("max_tokens", header.options.get("max_tokens", 0))
+            trial = _trial(program)
+            bind(trial.program, trial.params)
+        except BoolangError as error:
+            raise _in_file(file, error) from None
+        for slip in slips:
+            warnings.warn(slip, stacklevel=1)
+    used = {name for program in programs.values() for name in program.parameters}
+    if unused := [name for name in params if name not in used - {INPUT.name}]:
+        raise OptionError(f"no served file has a parameter {unused[0]} to set")
+    return programs
+
+
+def _trial(program: Program) -> Order:
+    """The least request for a file, so that one which can never run is refused at the start."""
+    order = fill(program, "Hello")
+    unset = [name for name in order.program.parameters if name not in program.header.params]
+    return Order(order.program, {**dict.fromkeys(unset, "1"), **order.params})
+
+
+def _in_file(file: str, error: BoolangError) -> BoolangError:
+    return BoolangError(f"{file}: {error.message}", hint=error.hint)
+
+
+def _header_model(programs: Mapping[str, Program]) -> str | None:
+    wanted = sorted({p.header.model for p in programs.values() if p.header.model})
+    if len(wanted) > 1:
+        message = f"the files ask for {listed(wanted)}, and a server runs one model"
+        raise OptionError(message, hint="choose it with --model, or start a server for each")
+    return wanted[0] if wanted else None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Done first, so that a port in use is found before the model loads."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        hint = "choose another --port or --host"
+        raise OptionError(f"cannot listen on {host}, port {port}: {reason}", hint=hint) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
+    return listener
+
+
+def _stop_on_signals(server: "Server") -> None:
+    def stop(*details: Any) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        server.stop()
+        report("note", "stopping once the running requests have finished; Ctrl-C stops now")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
+class _Report(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        kinds = {logging.INFO: "note", logging.WARNING: "warning"}
+        report(kinds.get(record.levelno, "error"), self.format(record))
+
+
+def _log_to_stderr() -> None:
+    for name, level in (("boolang.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.addHandler(_Report())

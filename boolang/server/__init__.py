@@ -1,0 +1,1 @@
+"""The HTTP API and the playground. See docs/server.md."""

@@ -1,0 +1,67 @@
+"""What one request may cost. Each limit is checked before the work that it guards."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import LimitError
+from ..header import CLOSING, OPENING
+from ..lexer import BOM
+from ..limits import MIB
+
+MAX_MARKS = 1000  # braces, operators and backslashes; compiling takes time by these, not by text
+MAX_HEADER_CHARACTERS = 2048  # the TOML reader is slow, and it runs where requests are answered
+MAX_MESSAGES = 1000
+MAX_VARIANT_MESSAGES = 8000  # a message is templated and tokenised once for each variant
+MAX_PHRASES = 32  # in `stop`, and in `ban`: each is searched for at every token
+MAX_PHRASE_CHARACTERS = 200
+MAX_TOP_LOGPROBS = 20  # as at OpenAI
+STALL_SECONDS = 60  # for a body to arrive, and for a client to read what it is sent
+
+
+def _limit(default: int, about: str) -> Any:
+    return field(default=default, metadata={"about": about})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits that have flags."""
+
+    max_body_bytes: int = _limit(MIB, "Largest body, and most characters in all variants.")
+    max_variants: int = _limit(64, "Most variants in a program.")
+    max_prompt_tokens: int = _limit(8192, "Most prompt tokens in a request.")
+    max_output_tokens: int = _limit(4096, "Largest max_tokens.")
+    max_n: int = _limit(16, "Most samples in a request.")
+    max_queue: int = _limit(64, "Most requests running or waiting.")
+
+    def check_option(self, name: str, value: Any) -> None:
+        if name == "n":
+            check(value, self.max_n, "samples", "--max-n")
+        elif name == "max_tokens":
+            check(value, self.max_output_tokens, "tokens of output", "--max-output-tokens")
+        elif name in ("stop", "ban"):
+            check(len(value), MAX_PHRASES, f"entries in {name}")
+            longest = max(map(len, value), default=0)
+            check(longest, MAX_PHRASE_CHARACTERS, f"characters in an entry of {name}")
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        for name, value in options.items():
+            self.check_option(name, value)
+
+
+def check(amount: int, limit: int, what: str, flag: str | None = None) -> None:
+    if amount > limit:
+        raise LimitError(
+            f"{amount:,} {what} is more than the server's limit of {limit:,}",
+            hint=flag and f"boolang serve {flag} raises the limit",
+        )
+
+
+def check_sources(sources: Sequence[str]) -> None:
+    """Refuse source that would be slow to compile."""
+    marks = sum(source.count(mark) for source in sources for mark in "\\{}|&~")
+    check(marks, MAX_MARKS, "braces, operators and backslashes")
+    for source in (source.removeprefix(BOM) for source in sources):
+        opening = OPENING.match(source)
+        if opening and (closing := CLOSING.search(source, opening.end())):
+            check(closing.start(), MAX_HEADER_CHARACTERS, "characters of header")
