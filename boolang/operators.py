@@ -20,7 +20,7 @@ Observer = Callable[[Step, Tensor, Tensor, Tensor], None]  # a step, its operand
 def to_logprobs(logits: Tensor) -> Tensor:
     """Log-probabilities over the last dimension, in float32 or better."""
     wide = torch.promote_types(logits.dtype, torch.float32)
-    return functional.threshold_(logits.log_softmax(-1, dtype=wide), _RULED_OUT, -math.inf)
+    return functional.threshold(logits.log_softmax(-1, dtype=wide), _RULED_OUT, -math.inf, True)
 
 
 def evaluate(

@@ -66,7 +66,7 @@ def choose(scores: Tensor, options: Options, key: str) -> int:
 def _top(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The highest scores in falling order, and their tokens. A NaN counts as highest."""
     if count == 1 and scores.is_cpu:
-        tokens = scores.numpy().argmax(keepdims=True)  # several times quicker than torch's
+        tokens = scores.numpy().argmax(0, keepdims=True)  # several times quicker than torch's
         return scores.numpy()[tokens], tokens
     if scores.is_cpu and count * _BLOCK_SIZE * 4 <= len(scores):
         # At least `count` scores reach the count-th highest block maximum, and few others do.

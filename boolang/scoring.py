@@ -44,7 +44,7 @@ def _tokens(prompt: Prompt, context: str, continuation: str | Sequence[int]) -> 
     elif isinstance(continuation, Sequence) and all(
         isinstance(token, int) and 0 <= token < tokenizer.size for token in continuation
     ):
-        tokens = list(continuation)
+        tokens = [int(token) for token in continuation]
     else:
         raise OptionError(f"a continuation must be text or token ids, not {continuation!r:.60}")
     if len(tokens) > prompt.room + 1:  # the last token is predicted, but never fed

@@ -15,7 +15,7 @@ pytest.importorskip("scipy")
 pytest.importorskip("nltk")
 
 PASSAGES = [
-    "Mara gave the key to Quillon. He hid it well. The next day, Mara asked for it back from Quillon",
+    "Mara gave the key to Quillon. He hid it well. Next day, Mara asked for it back from Quillon",
     "“Is that a ladder?” she asked.\n\nHe nodded, and began to climb the ladder",
     "The soup was cold. Nobody had thought to tell the giraffe",
 ]

@@ -43,7 +43,7 @@ class _Block:
         if split:
             is_shared = users * _FEW_ROWS > max(len(runs), 2 * _FEW_ROWS)
             # An ancestor has all its descendants' users, so a path's shared part is a prefix.
-            depths = [np.count_nonzero(is_shared[slots.searchsorted(path)]) for path in paths]
+            depths = [int(is_shared[slots.searchsorted(path)].sum()) for path in paths]
             slots = slots[is_shared]
 
         self.shared: slice | np.ndarray = slots

@@ -12,8 +12,8 @@ _INT8_WIDTH = 16  # the int8 kernel reads its input in vectors of this many
 
 def weights_of(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     """A stock layer's weight as [outputs, inputs], and its bias."""
-    weight, bias = layer.get_parameter("weight"), getattr(layer, "bias", None)
-    weight = weight.detach().t() if isinstance(layer, Conv1D) else weight.detach()
+    weight, bias = layer.get_parameter("weight").detach(), getattr(layer, "bias", None)
+    weight = weight.t() if isinstance(layer, Conv1D) else weight
     return weight, None if bias is None else bias.detach()
 
 

@@ -1,7 +1,7 @@
 """From a model's name to its backend, through the `boolang.backends` entry points.
 
 A plugin is a function of a name and keyword options. It returns a Backend, or None for a name
-that is not its own. See docs/models.md.
+that is not its own. See docs/backends.md.
 """
 
 import warnings

@@ -220,7 +220,7 @@ def loading(name: str) -> Iterator[None]:
 
 def model_options_with(about: str) -> Decorator:
     """The options that choose a model. `about` is the help of --model."""
-    options = {
+    options: dict[str, Decorator] = {
         "model": click.option("-m", "--model", metavar="NAME", help=about),
         "device": click.option("--device", help="cpu, cuda, mps or auto.  [default: the best]"),
         "dtype": click.option(
