@@ -53,7 +53,7 @@ class Options:
         0.0, _SHARE, "Drop tokens below this share of the top probability without the negatives."
     )
     calibrate: bool = _option(True, _FLAG, "Give a temperature one meaning in every expression.")
-    ban: tuple[str, ...] = _option((), _WORDS, "Never write this word or phrase.")
+    ban: tuple[str, ...] = _option((), _WORDS, "Never write this word.")
     stop: tuple[str, ...] = _option((), _TEXTS, "End a sample before this text.")
     chat: bool = _option(False, _FLAG, "Treat a program without roles as the user's message.")
     start_token: str | None = _option(None, _TEXT, "Start each variant with this token, or 'none'.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn import functional
 
 from .attention import PackedPass
@@ -128,7 +129,11 @@ class _FusedLlama(_FusedModel):
         def norm(layer: Any) -> Layer:
             weight, eps = _own(layer.weight, wide), layer.variance_epsilon
             shape = weight.shape
-            return lambda x: torch.rms_norm(x, shape, weight, eps)
+            if not weight.is_cpu:
+                return lambda x: torch.rms_norm(x, shape, weight, eps)
+            # On a CPU, rms_norm is made of twice as many ops as this.
+            weight, floor = weight * len(weight) ** 0.5, torch.tensor((eps * len(weight)) ** 0.5)
+            return lambda x: (x * weight).div_(vector_norm(x, 2, 1, True).hypot_(floor))
 
         def mlp(layer: Any) -> Layer:
             both = _linear(dtype, layer.gate_proj, layer.up_proj)

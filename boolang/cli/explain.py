@@ -78,18 +78,23 @@ def _print_table(explanation: "Explanation") -> None:
     for index in shown:
         table.add_column(labels[index], justify="right", overflow="fold")
     if has_shifts:
+        table.add_column("boost", justify="right", overflow="fold")
         table.add_column("raised", style="green", overflow="fold")
         table.add_column("lowered", style="red", overflow="fold")
     for record in explanation:
         cells = [*map(percent, record.variants), *map(str, record.ops)]
-        shifts = [_tokens(record.raised), _tokens(record.lowered)] if has_shifts else []
+        shifts = [_times(record.boost), _tokens(record.raised), _tokens(record.lowered)]
         colour = "green" if record.boost > 1.5 else "red" if record.boost < 1 / 1.5 else ""
         token = Text(to_json(record.token), style=f"bold {colour}")
-        table.add_row(token, *(cells[index] for index in shown), *shifts)
+        table.add_row(token, *(cells[index] for index in shown), *(shifts if has_shifts else ()))
     terminal.print(table)
     echo(f"\n{explanation.text}")
     if len(shown) < len(labels):
         report("note", f"{len(labels) - len(shown)} more columns are in --json and --html")
+
+
+def _times(factor: float) -> str:
+    return f"×{factor:,.0f}" if factor >= 9.95 else f"×{factor:#.2g}"
 
 
 def _tokens(shifts: list["Shift"]) -> str:
