@@ -5,7 +5,6 @@ python -m benchmarks.gguf agreement HuggingFaceTB/SmolLM2-135M-Instruct FILE.ggu
 """
 
 import statistics
-import time
 from pathlib import Path
 
 import click
@@ -14,15 +13,10 @@ import torch
 import boolang
 
 from .llama_baseline import LlamaBaseline
+from .timing import cold_seconds, seconds
+from .workloads import TOKENS, WORKLOADS, variant_tokens
 
-SNAKE = "Scientists recently discovered a new species of {}. Here is a description of it:"
-WORKLOADS = {
-    "plain": SNAKE.format("snake"),
-    "pair": SNAKE.format("{snake~mammal}"),
-    "seven": "{Hello|Greetings}. {We&{I~They}} welcome you to|Welcome to",
-}
 CHAT = "\\@user Describe a new species of {snake~mammal}."
-TOKENS = 48
 
 
 @click.group(help=__doc__)
@@ -55,13 +49,9 @@ def speed(files: list[Path], names: list[str], rounds: int) -> None:
 def _round(
     baseline: LlamaBaseline, vm: boolang.VM, program: boolang.Program
 ) -> tuple[float, float]:
-    prompts = [list(tokens) for tokens in vm.prepare(program)._prompt.sequences]
-    vm.logprobs(boolang.compile("?"), start_token="none")  # drives the last round's prompt out
-    start = time.perf_counter()
-    baseline.decode(prompts, TOKENS)
-    middle = time.perf_counter()
-    vm.generate(program, max_tokens=TOKENS, greedy=True)
-    return middle - start, time.perf_counter() - middle
+    prompts = variant_tokens(vm, program)
+    alone = seconds(lambda: baseline.decode(prompts, TOKENS))
+    return alone, cold_seconds(vm, program, max_tokens=TOKENS, greedy=True)
 
 
 @main.command()

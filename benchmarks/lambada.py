@@ -1,6 +1,6 @@
 """Both LAMBADA tables, and a search for a better expression on the first 1,000 passages alone.
 
-python -m benchmarks.lambada [--data FILE] [--log FILE]
+python -m benchmarks.lambada [--data FILE] [--log FILE] [--cost PASSAGES]
 """
 
 import argparse
@@ -13,6 +13,9 @@ from tqdm import tqdm
 import boolang
 from boolang.experiments import lambada, lambada_data
 from boolang.experiments.statistics import wilson_interval
+from boolang.options import DEFAULT_MODEL
+
+from .timing import endless_vm, forget, in_turn, print_ratio, seconds
 
 TUNING_PASSAGES = 1000
 NEGATIVES = [
@@ -27,7 +30,7 @@ CANDIDATES = [rf"\(context)~{negative}\:{w}" for negative in NEGATIVES for w in 
 
 
 def run(vm, passages, extra, results, log):
-    """Add the outcomes of the seven formulas and the extra trials, for the passages not yet done."""
+    """Add the outcomes of the seven formulas and the extra trials, for passages not yet done."""
     keys = [(f.source, mode) for mode in lambada.MODES for f in lambada.FORMULAS.values()] + extra
     trials = [lambada.Trial(boolang.compile(source), mode) for source, mode in keys]
     todo = passages[len(results) :]
@@ -44,12 +47,28 @@ def accuracy(results, key):
     return f"{100 * right / len(results):.2f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
+def print_cost(passages):
+    vm = endless_vm(DEFAULT_MODEL)
+    trials = [lambada.Trial(formula.program, "token") for formula in lambada.FORMULAS.values()]
+
+    def cost(trials):
+        forget(vm)
+        return seconds(lambda: list(lambada.evaluate(vm, passages, trials)))
+
+    times = in_turn({"one": lambda: cost(trials[:1]), "all": lambda: cost(trials)}, 1)
+    print_ratio("all seven formulas / the baseline alone", times, "all", "one")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="the test set; downloaded if left out")
     parser.add_argument("--log", type=Path, default=Path("lambada.log"), help="resumed if there")
+    parser.add_argument("--cost", type=int, help="only time all seven against one, on this many")
     arguments = parser.parse_args()
     passages = lambada_data.read_passages(arguments.data or lambada_data.download())
+    if arguments.cost:
+        print_cost(passages[: arguments.cost])
+        return
     vm = boolang.VM()
     with arguments.log.open("a+") as log:
         log.seek(0)

@@ -1,0 +1,78 @@
+"""What takes time besides decoding: starting up, compiling, and a prompt that was seen before.
+
+python -m benchmarks.startup [--model NAME]
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+
+import click
+
+import boolang
+from boolang.options import DEFAULT_MODEL
+
+from .timing import in_turn, print_ratio, seconds
+from .workloads import WORKLOADS, document
+
+BARE_SCRIPT = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+output = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)
+print(tokenizer.decode(output[0, -1:]), flush=True)
+"""
+SOURCES = {
+    "4,096 variants": "{a|b}{c&d}{e~f}" * 4,
+    "4,096 variants in one chain": "|".join(map(str, range(4096))),
+    "a megabyte of escaped text": boolang.escape('{"key": "a|b & c~"}\\\n' * 50_000),
+}
+
+
+def _to_first_byte(*arguments: str) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        if not process.stdout.read(1):
+            raise click.ClickException(f"{command} printed nothing")
+        elapsed = time.perf_counter() - start
+        process.kill()
+    return elapsed
+
+
+def _second_question(model: str, rounds: int) -> None:
+    vm = boolang.VM(model, device="cpu")
+    text, times = document(vm, 800), {"first": [], "second": []}
+    for number in range(rounds):
+        for turn, question in ("first", "Who is speaking"), ("second", "Where does it happen"):
+            program = boolang.compile(f"{number}. {{{text}~}}\nQuestion: {question}?\nAnswer:")
+            times[turn].append(seconds(partial(vm.generate, program, max_tokens=1)))
+    print_ratio("first token, 800 tokens: first / second question", times, "first", "second")
+
+
+@click.command(help=__doc__)
+@click.option("--model", default=DEFAULT_MODEL, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
+def main(model: str, rounds: int) -> None:
+    for label, source in SOURCES.items():
+        times = [seconds(partial(boolang.compile, source)) for _ in range(rounds)]
+        print(f"compiling {label}: {statistics.median(times):.3f} s")
+    disasm = ["-m", "boolang", "disasm", "-e", WORKLOADS["seven"]]
+    print(f"disasm: {statistics.median(_to_first_byte(*disasm) for _ in range(9)):.3f} s")
+    _second_question(model, rounds)
+
+    run = ["-m", "boolang", "run", "-m", model, "--device", "cpu", "--greedy", "-e"]
+    contenders = {
+        "run": partial(_to_first_byte, *run, WORKLOADS["pair"]),
+        "bare": partial(_to_first_byte, "-c", BARE_SCRIPT, model, WORKLOADS["plain"]),
+    }
+    print_ratio(
+        "start to first token: run / bare script", in_turn(contenders, rounds), "run", "bare"
+    )
+
+
+if __name__ == "__main__":
+    main()
