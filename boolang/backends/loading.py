@@ -41,7 +41,7 @@ def load_pretrained(
         config = AutoConfig.from_pretrained(name, **trust)
         model_class = model_class or _Generator(name, config, device)
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, **trust)
-        if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
+        if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
             hint = "save the tokenizer there too: tokenizer.save_pretrained(folder)"
             raise ModelError(f"{name} has no tokenizer files", hint=hint)
         model = model_class.from_pretrained(name, config=config, dtype=dtype, **trust, **placement)

@@ -1,0 +1,30 @@
+"""The built wheel, run from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from .models import SEVEN
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_holds_the_whole_package_and_runs(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "boolang", source / "boolang", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    files = {p.relative_to(source).as_posix() for p in source.glob("boolang/**/*") if p.is_file()}
+    build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("boolang/")} == files
+        wheel.extractall(site)
+
+    command = [sys.executable, "-m", "boolang", "disasm", "-e", SEVEN]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    listing = subprocess.check_output(command, cwd=site, env=environment, text=True)
+    assert "5: 0 |= 6" in listing
