@@ -34,6 +34,22 @@ def test_so_it_does_on_the_callers_own_weights(name):
     check(build(name), PATH_OF[name], pack=False)
 
 
+@pytest.mark.parametrize("name", [name for name in PATH_OF if PATH_OF[name] != "trie"])
+def test_a_family_runs_in_half_precision(name, tmp_path):
+    build(name).save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    vm = boolang.VM(tmp_path, device="cpu", dtype="bfloat16")
+    assert vm.logprobs(compile("a{b~cd}")).exp().sum().item() == pytest.approx(1, abs=1e-3)
+
+
+def test_later_training_does_not_reach_a_model_that_cannot_be_packed():
+    model = build("mamba")
+    vm = boolang.VM(TransformersBackend(model, TOKENIZER))
+    before = vm.logprobs(compile("ab"))
+    model.lm_head.weight.data.mul_(2)
+    assert torch.equal(vm.logprobs(compile("ab")), before)
+
+
 def test_every_listed_family_is_in_the_suite_and_the_docs():
     listed = families.TRIE_FAMILIES | families.PADDED_FAMILIES | families.UNCACHED_FAMILIES
     assert listed <= set(PATH_OF)

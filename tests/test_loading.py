@@ -15,7 +15,7 @@ from boolang import ModelError, TransformersBackend, compile
 from boolang.backends import loading
 from boolang.testing import check_backend
 
-from .models import byte_tokenizer, tiny_model, toy_logits
+from .models import EOS, byte_tokenizer, tiny_model, toy_logits, uncached_logprobs
 
 
 @pytest.fixture
@@ -64,6 +64,18 @@ def test_a_weights_file_in_place_of_its_folder(folder):
 def test_a_wrong_kind_of_model(folder, family, words):
     (folder / "config.json").write_text(json.dumps({"model_type": family}))
     refused(folder, words)
+
+
+def test_a_model_that_also_reads_images_runs_on_text(folder):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    text = tiny_model("mistral").config.to_dict()
+    config = transformers.Mistral3Config(
+        text_config=text, vision_config={**vision, "num_attention_heads": 2}
+    )
+    model = transformers.Mistral3ForConditionalGeneration(config).eval()
+    model.save_pretrained(folder)
+    logprobs = boolang.VM(folder, device="cpu").logprobs(compile("ab"))
+    torch.testing.assert_close(logprobs, uncached_logprobs(model, [EOS, *b"ab"]))
 
 
 def test_a_classifier_is_not_given_a_random_head(folder):

@@ -36,7 +36,8 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
     if dtype is None:
         if device.type == "cpu":
             return torch.float32
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        # Some models, such as Gemma 3, overflow in float16.
+        has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported()
         return torch.bfloat16 if has_bfloat16 else torch.float16
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:

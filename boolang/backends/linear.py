@@ -33,12 +33,11 @@ def pack_linears(model: nn.Module, dtype: torch.dtype | None) -> None:
         for name in [name for name, child in parent.named_children() if is_stock_linear(child)]:
             weight, bias = weights_of(getattr(parent, name))
             setattr(parent, name, make_linear(weight, bias, dtype or weight.dtype))
-    for parameter in model.parameters():  # lets a checkpoint's memory map close
-        parameter.data = parameter.data.clone()
 
 
 def is_stock_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not is_hooked(module)
+    is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+    return is_linear and not is_hooked(module)
 
 
 def is_hooked(module: nn.Module) -> bool:

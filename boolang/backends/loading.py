@@ -40,7 +40,10 @@ def load_pretrained(
     with explained_failures(name):
         config = AutoConfig.from_pretrained(name, **trust)
         model_class = model_class or _Generator(name, config, device)
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, **trust)
+        # mistral-common's tokenizer cannot read special tokens in text, as a chat template needs.
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, config=config, mistral_format=False, **trust
+        )
         if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
             hint = "save the tokenizer there too: tokenizer.save_pretrained(folder)"
             raise ModelError(f"{name} has no tokenizer files", hint=hint)
@@ -56,13 +59,17 @@ class _Generator:
         kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
         self._class, self._device = getattr(transformers, kind), device
         self._is_remote = kind in (getattr(config, "auto_map", None) or ())
-        if not self._is_remote and type(config) not in self._class._model_mapping:
+        if not (self._is_remote or config.is_encoder_decoder or self._knows(config)):
+            self._class = transformers.AutoModelForImageTextToText  # it can run on text alone
+        if not (self._is_remote or self._knows(config)):
             raise ModelError(
                 f"{name} is a {config.model_type} model, which does not turn text into text",
                 hint="choose a causal language model or an encoder-decoder such as T5",
             )
 
     def from_pretrained(self, name: str, *, config: Any, dtype: torch.dtype, **more: Any) -> Any:
+        if config.model_type == "xlnet":  # its forward pass fails in any other type
+            dtype = torch.float32
         is_plain = not self._is_remote and not hasattr(config, "quantization_config")
         if is_plain and self._device.type == "cpu":
             self._check_fits(name, config, dtype)
@@ -75,6 +82,9 @@ class _Generator:
                 hint="it may be a classifier or an embedding model: choose a language model",
             )
         return model
+
+    def _knows(self, config: Any) -> bool:
+        return type(config) in self._class._model_mapping
 
     def _check_fits(self, name: str, config: Any, dtype: torch.dtype) -> None:
         """Before the download, and because the system would kill us with no message."""

@@ -92,7 +92,8 @@ class TransformersBackend(Backend):
             trust_remote_code=trust_remote_code,
         )
         model._boolang_owned = True
-        return cls(model, tokenizer, pack=True, dtype=weights, cache_tokens=cache_tokens)
+        quantised = weights if weights is torch.int8 else None
+        return cls(model, tokenizer, pack=True, dtype=quantised, cache_tokens=cache_tokens)
 
     @torch.inference_mode()
     def logits(self, rows: Sequence[Row]) -> Tensor:
@@ -125,13 +126,18 @@ def _engine(
         return TriePath(fused(model, weights), families.attention_windows(config), cache_tokens)
 
     narrower = None if weights is model.dtype else weights
-    if pack and model.device.type == "cpu" and families.can_pack(model):
+    copies = pack and model.device.type == "cpu"
+    if copies and families.can_pack(model):
         pack_linears(model, narrower)
     elif narrower:
         raise ModelError(
             f"this {config.model_type} model cannot be converted to {narrower} here",
-            hint="load it by name in bfloat16, or use a .gguf file; docs/models.md has the table",
+            hint="load it by name in bfloat16, or use a .gguf file",
         )
+    if copies:  # so that a checkpoint's memory map closes, and later training changes nothing
+        for parameter in model.parameters():
+            if type(parameter) is nn.Parameter:
+                parameter.data = parameter.data.clone()
     if path == "uncached":
         return UncachedPath(model, framing)
     if path == "padded":

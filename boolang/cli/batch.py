@@ -158,7 +158,7 @@ def _print(engine: Engine, table: _Table) -> Tally:
     # Records that stream to the screen are their own sign of progress.
     with closing(records), progress_bar(total, "row", stdout.isatty(), smoothing=0) as bar:
         for record in records:
-            click.echo(to_json(record), stdout)
+            click.echo(to_json(record).encode(), stdout)
             tally.count(record)
             bar.update()
     return tally

@@ -21,7 +21,7 @@ def echo(text: str = "", end: str = "\n") -> None:
 
 
 def echo_json(record: Any) -> None:
-    click.echo(to_json(record))
+    click.echo(to_json(record).encode())  # JSON is UTF-8, whatever the locale
 
 
 def report(kind: str, message: str) -> None:
