@@ -74,7 +74,19 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype is not self.dtype:
             return self.forward(x.to(self.dtype)).to(x.dtype)
+        rows = x.numel() // x.shape[-1]
+        if spare := _spare_rows(rows):
+            padded = functional.pad(x.reshape(rows, -1), (0, 0, 0, spare))
+            return self.forward(padded)[:rows].view(*x.shape[:-1], -1)
         return self.matmul(x, self.packed, self.bias, "none", [], "")
+
+
+def _spare_rows(rows: int) -> int:
+    """What rounds a row count up to one of eight in its octave.
+
+    oneDNN compiles and keeps a kernel of 0.6 MB for each shape, so a server would grow for long.
+    """
+    return -rows % (1 << max(0, rows.bit_length() - 4))
 
 
 class Int8Linear(nn.Module):
