@@ -79,8 +79,9 @@ class Scheduler:
         one job then shows whether it was the cause.
         """
         self._admit()
-        entries = [entry for entry in self._entries.values() if entry.running]
-        entries = [entry for entry in entries if only in (None, entry.job)]
+        entries = [
+            entry for entry in self._entries.values() if entry.running and only in (None, entry.job)
+        ]
         work = [(entry, task) for entry in entries for task in entry.running]
         if not work:
             return []

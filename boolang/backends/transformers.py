@@ -68,7 +68,9 @@ class TransformersBackend(Backend):
         itemsize = 4 if device.type == "cpu" else model.dtype.itemsize
         self._token_bytes = families.cache_bytes_per_token(config, itemsize)
         with explained_memory():
-            self._engine = _engine(_skeleton_copy(model), framing, weights, pack, cache_tokens)
+            self._engine = _engine(
+                _skeleton_copy(model), self.path, framing, weights, pack, cache_tokens
+            )
         self.memory_budget = memory_budget(devices)
 
     @classmethod
@@ -117,10 +119,10 @@ def _check_is_language_model(model: Any) -> None:
 
 
 def _engine(
-    model: Any, framing: Framing, weights: torch.dtype, pack: bool, cache_tokens: int
+    model: Any, path: str, framing: Framing, weights: torch.dtype, pack: bool, cache_tokens: int
 ) -> _Path:
     """Takes the model over. `weights` is the type that packed weights get."""
-    path, config = families.choose_path(model), model.config.get_text_config()
+    config = model.config.get_text_config()
     short_length = families.short_rope_length(config)
     if pack and path == "trie" and not short_length and (fused := fused_class(model)):
         return TriePath(fused(model, weights), families.attention_windows(config), cache_tokens)
