@@ -1,18 +1,20 @@
 """How right an answer is, from 0 to 1."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+import regex
+
 from ..common.display import listed
 from ..common.errors import OptionError
 
 Metric = Callable[[str, Any], float]
 
-_PUNCTUATION = re.compile(r"[^\w\s]")
+# Combining marks are the vowels and tones of Hindi and Thai, so one goes only with its symbol.
+_PUNCTUATION = regex.compile(r"[^\p{L}\p{M}\p{N}_\s]\p{M}*")
 _ARTICLES = ("a", "an", "the")
 
 
