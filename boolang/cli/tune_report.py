@@ -28,7 +28,7 @@ def print_report(study: Study, tuning: Tuning) -> None:
     measure = measure_name(study)
     if tuning.trials:
         plain = f"the plain prompt has {tuning.choosing_plain_accuracy:.1%}"
-        echo(f"The {tuning.choosing_rows:,} rows that chose, where {plain}:\n")
+        echo(f"The {tuning.choosing_rows:,} validation rows, where {plain}:\n")
         _print_trials(study, tuning)
         echo()
     echo(

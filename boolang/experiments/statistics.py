@@ -3,6 +3,11 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import NamedTuple
+
+SIGNIFICANCE = 0.05
+_TAIL = SIGNIFICANCE / 2
+_RATE_POINTS = 2000  # of a numerical integral; enough for a bound to a hundredth of a point
 
 
 def wilson_interval(count: int, total: int) -> tuple[float, float]:
@@ -15,37 +20,69 @@ def wilson_interval(count: int, total: int) -> tuple[float, float]:
 
 def mean_interval(scores: Sequence[float]) -> tuple[float, float]:
     """The 95% interval of a mean of scores from 0 to 1: Wilson's if each is one or the other."""
-    if set(scores) <= {0, 1}:
-        return wilson_interval(round(sum(scores)), len(scores))
-    return _t_interval(scores, 0)
-
-
-def difference_interval(differences: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of the mean difference between pairs of scores from 0 to 1."""
-    if set(differences) <= {-1, 0, 1}:
-        # A made-up win and loss keep it true when there are few real ones (Bonett and Price, 2012).
-        differences = [*differences, 1, -1]
-    return _t_interval(differences, -1)
-
-
-def _t_interval(values: Sequence[float], floor: float) -> tuple[float, float]:
     from scipy.stats import t
 
-    if len(values) < 2:
-        return floor, 1
-    reach = float(t.ppf(0.975, len(values) - 1)) * stdev(values) / math.sqrt(len(values))
-    return max(floor, fmean(values) - reach), min(1, fmean(values) + reach)
+    if set(scores) <= {0, 1}:
+        return wilson_interval(round(sum(scores)), len(scores))
+    if len(scores) < 2:
+        return 0, 1
+    margin = float(t.isf(_TAIL, len(scores) - 1)) * stdev(scores) / math.sqrt(len(scores))
+    return max(0, fmean(scores) - margin), min(1, fmean(scores) + margin)
 
 
-def paired_p(differences: Sequence[float]) -> float:
-    """Two-sided: McNemar's exact test if all wins and losses are of one size, or else Student's."""
-    from scipy.stats import binomtest, ttest_1samp
+class PairedTest(NamedTuple):
+    """A two-sided test and its inversion: `interval` leaves out 0 just when `p` < SIGNIFICANCE."""
+
+    p: float
+    interval: tuple[float, float]
+
+
+def paired_test(differences: Sequence[float]) -> PairedTest:
+    """Test the mean difference between pairs of scores from 0 to 1.
+
+    The test is McNemar's exact one if all wins and losses are of one size, or else Student's.
+    """
+    from scipy.stats import ttest_1samp
 
     changes = [difference for difference in differences if difference]
-    if len(set(map(abs, changes))) > 1:
-        return float(ttest_1samp(differences, 0).pvalue)
+    sizes = set(map(abs, changes)) or {1.0}
+    if not math.isclose(min(sizes), max(sizes)):
+        test = ttest_1samp(differences, 0)
+        low, high = map(float, test.confidence_interval(1 - SIGNIFICANCE))
+        return PairedTest(float(test.pvalue), (max(-1, low), min(1, high)))
     wins = sum(change > 0 for change in changes)
-    return float(binomtest(wins, len(changes)).pvalue) if changes else 1.0
+    losses = len(changes) - wins
+    p_gain, low = _one_sided_mcnemar(wins, losses, len(differences))
+    p_loss, high = _one_sided_mcnemar(losses, wins, len(differences))
+    return PairedTest(min(1.0, 2 * p_gain, 2 * p_loss), (low * max(sizes), -high * max(sizes)))
+
+
+def _one_sided_mcnemar(wins: int, losses: int, pairs: int) -> tuple[float, float]:
+    """The exact p of a gain, and the lowest gain that the same test does not reject.
+
+    The gain is `rate * (2 * share - 1)`, for the rate of pairs that differ and the share of those
+    that are wins. The bound melds the exact bounds of the two (Fay and Lumbard, 2021).
+    """
+    import numpy as np
+    from scipy.optimize import brentq
+    from scipy.special import betainc, betaincinv
+
+    changed, ties = wins + losses, pairs - wins - losses
+    if not wins:
+        return 1.0, -float(betaincinv(changed + 1, ties, 1 - _TAIL)) if ties else -1.0
+    p = float(betainc(wins, losses + 1, 0.5))
+    # A positive gain is least at a low rate, and a negative one at a high rate.
+    quantiles = (np.arange(_RATE_POINTS) + 0.5) / _RATE_POINTS
+    if p < _TAIL:
+        rates = betaincinv(changed, ties + 1, quantiles)
+    else:
+        rates = betaincinv(changed + 1, ties, quantiles) if ties else np.ones(1)
+
+    def excess(gain: float) -> float:
+        shares = np.clip((1 + gain / rates) / 2, 0, 1)
+        return betainc(wins, losses + 1, shares).mean() - _TAIL
+
+    return p, brentq(excess, 0, 1 if p < _TAIL else -1)
 
 
 def barnard_p(first: tuple[int, int], second: tuple[int, int], alternative: str) -> float:

@@ -28,7 +28,7 @@ class Example(NamedTuple):
 
 
 def is_held_out(seed: int, row: int) -> bool:
-    """One of each two neighbours, by lot. So the halves are even, and alike in a sorted table."""
+    """One of each two neighbours, at random: the halves are even, and alike in a sorted table."""
     return (row_seed(seed, row // 2) + row) % 2 == 1
 
 
@@ -46,7 +46,7 @@ class Examples:
         is_fixed = metric == "exact" and self._tried.isdisjoint(CONSTRAINTS)
         self._written = list(plan.settings.choices or ()) if is_fixed else []
         """The only answers that a constraint lets the model write, so a gold must be one."""
-        self.counts = {False: 0, True: 0}  # of the rows that choose, and of those held out
+        self.counts = {False: 0, True: 0}  # of the validation rows, and of the held-out ones
         self.digests: list[str] = []  # of each table
 
     def __len__(self) -> int:

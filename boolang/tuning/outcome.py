@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..batching.runner import Record
-from ..experiments.statistics import difference_interval, mean_interval, paired_p
+from ..experiments.statistics import SIGNIFICANCE, mean_interval, paired_test
 from .grid import Setting
 
-SIGNIFICANCE = 0.05
 _EXAMPLES = 3  # of the rows that were fixed, and of those that were broken
 
 
@@ -32,20 +31,22 @@ class Tuning:
     choosing_rows: int = field(repr=False)
     choosing_plain_accuracy: float | None = field(repr=False)
     trials: list[tuple[Setting, float]] = field(repr=False)
-    """Each setting, with its accuracy on the rows that chose."""
+    """Each setting, with its accuracy on the validation rows."""
 
     @property
     def verdict(self) -> str:
         gain = 100 * (self.accuracy - self.plain_accuracy)
         low, high = (100 * end for end in self.gain_interval)
-        figures = f"{gain:+.1f} points (95% interval {low:+.1f} to {high:+.1f}, p = {self.p:.2g})"
+        # Rounding must not carry p up to the threshold.
+        p = f"{self.p:.2g}" if not 0.049 < self.p < SIGNIFICANCE else "0.049"
+        figures = f"{gain:+.1f} points (95% interval {low:+.1f} to {high:+.1f}, p = {p})"
         if self.p >= SIGNIFICANCE:
             return f"No real gain is shown: {figures} could be chance."
         return f"The gain is real: {figures}." if gain > 0 else f"It does harm: {figures}."
 
 
 class Choice:
-    """The totals of the rows that choose."""
+    """Each setting's total score on the validation rows."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._settings = settings
@@ -93,15 +94,16 @@ class Comparison:
 
     def outcome(self, choice: Choice) -> Tuning:
         gains = array("d", (b - a for a, b in zip(self._plain, self._chosen, strict=True)))
+        test = paired_test(gains)
         return Tuning(
             best=choice.best,
             rows=self.rows,
             accuracy=sum(self._chosen) / self.rows,
             plain_accuracy=sum(self._plain) / self.rows,
-            p=paired_p(gains),
+            p=test.p,
             interval=mean_interval(self._chosen),
             plain_interval=mean_interval(self._plain),
-            gain_interval=difference_interval(gains),
+            gain_interval=test.interval,
             fixed=sum(gain > 0 for gain in gains),
             broken=sum(gain < 0 for gain in gains),
             examples=self._examples[True] + self._examples[False],

@@ -121,9 +121,9 @@ class Study:
                 name, rows = test or table
                 add(rows, name, True)
             if len(examples) == 1 and self.grid.axes:
-                raise OptionError("one row cannot both choose a setting and test it")
+                raise OptionError("one row cannot be split into validation rows and held-out rows")
             if len(set(examples.digests)) < len(examples.digests):
-                _warn("the test rows are the ones that choose, so the gain will look too large")
+                _warn("the held-out rows are the validation rows, so the gain will look too large")
             yield examples
 
     def run(

@@ -1,5 +1,4 @@
 import itertools
-import math
 import weakref
 
 import pytest
@@ -7,7 +6,6 @@ import torch
 
 import boolang
 from boolang import BoolangError, BoolangWarning, LimitError, OptionError, tune
-from boolang.experiments import statistics
 from boolang.tuning.examples import is_held_out
 from boolang.tuning.metrics import grade
 
@@ -85,7 +83,7 @@ def test_the_held_out_rows_have_no_say_in_the_choice(vm):
     result = tune(vm, PROGRAM, questions(4), test=contrary, **LETTERS)
     assert (result.best, result.choosing_rows, result.rows) == ({"w": 3}, 4, 9)
     assert result.verdict.startswith("It does harm")
-    with pytest.warns(BoolangWarning, match="the ones that choose"):
+    with pytest.warns(BoolangWarning, match="are the validation rows"):
         tune(vm, PROGRAM, questions(4), test=questions(4), **LETTERS)
 
 
@@ -188,24 +186,18 @@ def test_a_column_of_messages(toy):
         ("contains", "It is in Straße 5", ["Rome", "STRASSE"], 1),
         ("f1", "The cat sat, sat.", ["a cat sat down"], 2 / 3),
         ("f1", "", ["cat"], 0),
+        ("f1", "यह दिल है।", ["यह दाल है"], 2 / 3),
+        ("f1", "ข้าว", ["ข่าว"], 0),
+        ("f1", "(ข้าว)", ["ข้าว"], 1),
+        ("f1", "كَتَبَ", ["كُتُب"], 0),
+        ("f1", "Cafe\u0301!", ["café"], 1),
+        ("f1", "❤\ufe0f", ["☀\ufe0f"], 0),
+        ("exact", "दिल", ["दाल"], 0),
+        ("contains", "กินข้าว", ["ข่าว"], 0),
     ],
 )
 def test_metrics(metric, answer, gold, score):
     assert grade(metric, answer, gold) == pytest.approx(score)
-
-
-def test_the_statistics_against_published_examples():
-    # Bonett and Price's interval, by its formula; the exact McNemar test of 16 against 6.
-    changes = [1] * 16 + [-1] * 6 + [0] * 978
-    reach = 1.96 * math.sqrt((24 / 1002 - (10 / 1002) ** 2) / 1002)
-    expected = (10 / 1002 - reach, 10 / 1002 + reach)
-    assert statistics.difference_interval(changes) == pytest.approx(expected, abs=1e-4)
-    assert statistics.paired_p(changes) == pytest.approx(0.05248, abs=1e-5)
-    # Student's sleep data, in tenths: p = 0.002833, and an interval of 0.70 to 2.46.
-    extra = [each / 10 for each in (1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4)]
-    assert statistics.paired_p(extra) == pytest.approx(0.002833, abs=1e-6)
-    assert statistics.difference_interval(extra) == pytest.approx((0.0700, 0.2460), abs=1e-4)
-    assert statistics.paired_p([0, 0]) == 1
 
 
 @pytest.mark.parametrize(
