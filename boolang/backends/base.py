@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .tokenizer import Tokenizer, TransformersTokenizer
 
+MAX_PASS_TOKENS = 512
+"""The prompt tokens in one pass. It bounds the activations; a longer pass is no quicker a token."""
+
 _LOGIT_BYTES = 12  # a float32 logit, its log-probability and an op's result
 
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..base import Row
+from ..base import MAX_PASS_TOKENS, Row
 from ..trie.attention import PackedPass
 from ..trie.cache import KVCache
 from ..trie.prefixes import PrefixTrie, Span, chunked
-
-_PASS_TOKENS = 512  # bounds the activations; a longer pass is no quicker a token
 
 Forward = Callable[[PackedPass, Tensor], Tensor]
 
@@ -52,7 +50,8 @@ class TrieRunner(ABC):
         wanted = set(workload.reads)
         outputs: list[Tensor] = []
         output_slots: list[int] = []
-        for spans in chunked(workload.spans, _PASS_TOKENS):
+        # The scheduler keeps a step near this size, but a direct caller of `logits` need not.
+        for spans in chunked(workload.spans, MAX_PASS_TOKENS):
             slots, logits = self._run(spans, wanted)
             if slots:
                 outputs.append(logits)

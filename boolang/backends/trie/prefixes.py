@@ -13,12 +13,13 @@ import numpy as np
 
 from ..base import Row
 
-_LONG_ROW = 512  # tokens; a row this long is worth keeping before it is ever used again
-_PASSING_SHARE = 8  # tokens that were used once may push out others from one eighth of the limit
+# Eviction is a segmented LRU: a node is on probation until a second step uses it, then protected.
+_LONG_ROW = 512  # tokens; a row this long is protected at once, since it is costly to recompute
+_PROBATION_SHARE = 8  # nodes on probation are evicted first once they fill 1/8 of the limit
 
 
 class _Node:
-    __slots__ = ("children", "holds", "lasting", "parent", "slot", "token")
+    __slots__ = ("children", "holds", "parent", "protected", "slot", "token")
 
     def __init__(self, parent: "_Node | None", token: int, slot: int) -> None:
         self.parent = parent
@@ -26,7 +27,7 @@ class _Node:
         self.slot = slot
         self.children: dict[int, _Node] = {}
         self.holds = 0  # the rows that end here, and the children that are held
-        self.lasting = False  # used by two plans, or part of a long row; so are its ancestors
+        self.protected = False  # if it is, so are its ancestors
 
 
 class _Cursor(NamedTuple):
@@ -54,23 +55,27 @@ class PrefixTrie:
     def __init__(self, idle_limit: int) -> None:
         """`idle_limit` is how many tokens that no row holds the cache may grow to keep.
 
-        More than that stay until their slots are needed, which takes no more memory. So a long
-        conversation is still there at its next turn. With a limit of 0, none stay.
+        So `slot_count` never exceeds the limit plus the most tokens that rows have held at once.
+        Idle tokens past the limit stay until their slots are needed, so a long conversation is
+        still there at its next turn. With a limit of 0, none stay.
         """
         self.idle_limit = idle_limit
         self.slot_count = 0
         self._free_slots: list[int] = []  # a heap: low slots first keeps live tokens together
         self._root = _Cursor(_Node(None, -1, -1), np.empty(0, dtype=np.int64))
         self._cursors: dict[Row, _Cursor] = {}
-        # Idle nodes, the oldest first. A sliding window leaves a row of passing ones at each step.
-        self._lasting: OrderedDict[_Node, None] = OrderedDict()
-        self._passing: OrderedDict[_Node, None] = OrderedDict()
+        # Idle nodes, the oldest first
+        self._protected: OrderedDict[_Node, None] = OrderedDict()
+        self._probation: OrderedDict[_Node, None] = OrderedDict()
 
     def plan(self, rows: Sequence[Row], counts: Sequence[int] | None = None) -> Workload:
         """Take in the rows' new tokens. The caller must then compute the spans.
 
         `counts` says at how many of its last positions each row wants logits: by default, one.
         """
+        claimed = self._claim_cached(rows)  # first, so that no row evicts what a later one needs
+        while not self.idle_limit and self._idle_count():
+            self._evict()
         spans: list[Span] = []
         prompts: dict[tuple[int, ...], _Cursor] = {}
         for row in rows:
@@ -84,18 +89,19 @@ class PrefixTrie:
             self._hold(cursor.node)
             if previous is not None:
                 self._drop(previous.node)
+        for node in claimed:
+            self._drop(node)
 
         new = {slot for span in spans for slot in span.slots}
         computed, reads = set(new), []
         for row, count in zip(rows, counts or [1] * len(rows), strict=True):
             cursor = self._cursors[row]
-            self._mark_lasting(cursor, new)
+            self._protect(cursor, new)
             wanted = cursor.path[-count:].tolist()
             if not computed.issuperset(wanted):  # the cache has keys and values, but no logits
                 spans += _spans_again(row.tokens[-count:], cursor.path, computed)
                 computed.update(wanted)
             reads += wanted
-        self._evict(len(new))  # only now, so that new rows can claim what others just released
         return Workload(spans, reads)
 
     def release(self, rows: Iterable[Row]) -> None:
@@ -105,12 +111,21 @@ class PrefixTrie:
 
     def cached_length(self, tokens: Iterable[int]) -> int:
         """How many of these tokens, from the first, a new row would find computed."""
-        node, length = self._root.node, 0
-        for token in tokens:
-            if token not in node.children:
-                break
-            node, length = node.children[token], length + 1
-        return length
+        return _descend(self._root.node, tokens)[1]
+
+    def _claim_cached(self, rows: Sequence[Row]) -> list[_Node]:
+        """Hold the last cached node of each row. The caller drops them."""
+        new_prompts = {row.prompt for row in rows if row not in self._cursors}
+        prompts = {prompt: _descend(self._root.node, prompt) for prompt in new_prompts}
+        claimed = []
+        for row in rows:
+            cursor = self._cursors.get(row)
+            node, length = (cursor.node, len(cursor.path)) if cursor else prompts[row.prompt]
+            if node.children and length >= len(row.prompt):
+                node, _ = _descend(node, row.output[length - len(row.prompt) :])
+            self._hold(node)
+            claimed.append(node)
+        return claimed
 
     def _extend(self, cursor: _Cursor, tokens: Sequence[int], spans: list[Span]) -> _Cursor:
         if not tokens:
@@ -130,26 +145,28 @@ class PrefixTrie:
         return _Cursor(node, path)
 
     def _take_slot(self) -> int:
+        if not self._free_slots and self._idle_count() > self.idle_limit:
+            self._evict()
         if self._free_slots:
             return heapq.heappop(self._free_slots)
         self.slot_count += 1
         return self.slot_count - 1
 
-    def _mark_lasting(self, cursor: _Cursor, new: set[int]) -> None:
+    def _protect(self, cursor: _Cursor, new: set[int]) -> None:
         node = cursor.node
-        while node.parent is not None and not node.lasting:
-            node.lasting = node.slot not in new or len(cursor.path) >= _LONG_ROW
+        while node.parent is not None and not node.protected:
+            node.protected = node.slot not in new or len(cursor.path) >= _LONG_ROW
             node = node.parent
 
-    def _idle_like(self, node: _Node) -> OrderedDict[_Node, None]:
-        return self._lasting if node.lasting else self._passing
+    def _idle_list(self, node: _Node) -> OrderedDict[_Node, None]:
+        return self._protected if node.protected else self._probation
 
     def _hold(self, node: _Node) -> None:
         while node.parent is not None:
             node.holds += 1
             if node.holds > 1:
                 return
-            self._idle_like(node).pop(node, None)
+            self._idle_list(node).pop(node, None)
             node = node.parent
 
     def _drop(self, node: _Node) -> None:
@@ -157,26 +174,34 @@ class PrefixTrie:
             node.holds -= 1
             if node.holds:
                 return
-            self._idle_like(node)[node] = None
+            self._idle_list(node)[node] = None
             node = node.parent
 
-    def _evict(self, slots_wanted: int) -> None:
-        while len(self._lasting) + len(self._passing) > self.idle_limit:
-            if self.idle_limit and len(self._free_slots) >= slots_wanted:
-                return
-            is_crowded = len(self._passing) > self.idle_limit // _PASSING_SHARE
-            self._remove(next(iter(self._passing if is_crowded else self._lasting)))
+    def _idle_count(self) -> int:
+        return len(self._protected) + len(self._probation)
 
-    def _remove(self, oldest: _Node) -> None:
-        """A node goes idle after its children, so only passing ones can be left under it."""
+    def _evict(self) -> None:
+        """Free the oldest idle node of a segment, and any nodes on probation below it."""
+        is_probation_full = len(self._probation) > self.idle_limit // _PROBATION_SHARE
+        oldest = next(iter(self._probation if is_probation_full else self._protected))
         assert oldest.parent is not None
         del oldest.parent.children[oldest.token]
         nodes = [oldest]
         while nodes:
             node = nodes.pop()
-            del self._idle_like(node)[node]
+            del self._idle_list(node)[node]
             heapq.heappush(self._free_slots, node.slot)
             nodes += node.children.values()
+
+
+def _descend(node: _Node, tokens: Iterable[int]) -> tuple[_Node, int]:
+    """The deepest node that the tokens lead to, and how many of them that took."""
+    length = 0
+    for token in tokens:
+        if token not in node.children:
+            break
+        node, length = node.children[token], length + 1
+    return node, length
 
 
 def _spans_again(tokens: list[int], path: np.ndarray, computed: set[int]) -> Iterator[Span]:

@@ -87,3 +87,48 @@ def test_every_token_sees_exactly_its_own_prefix(script, idle_limit):
         ]
         for row, token in zip(rows, next_tokens, strict=False):
             row.output.append(token)
+
+
+def held_tokens(rows):
+    return len({tuple(row.tokens[: end + 1]) for row in rows for end in range(len(row.tokens))})
+
+
+def run_mix(trie, draw, steps, longest):
+    """Rows of every length join, grow, sit out and leave. Gives the most tokens held so far."""
+    rows, most_held = [], 0
+    for _ in range(steps):
+        leaving = [row for row in rows if draw.random() < 0.4]
+        trie.release(leaving)
+        rows = [row for row in rows if row not in leaving]
+        for _ in range(draw.choice([0, 0, 1, 4])):
+            tokens = draw.choices(range(draw.choice([2, 999])), k=draw.randint(1, longest))
+            rows.append(Row(tuple(tokens), []))
+        stepping = [row for row in rows if not row.output or draw.random() < 0.8]
+        for row in stepping:
+            row.output.append(draw.randrange(3))
+        trie.plan(stepping)
+        most_held = max(most_held, held_tokens(rows))
+        yield most_held
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from([0, 1, 16, 200]), st.integers(1, 20))
+def test_the_cache_keeps_to_its_bound_under_any_mix_of_rows(draw, idle_limit, longest):
+    trie = PrefixTrie(idle_limit)
+    for most_held in run_mix(trie, draw, 60, longest):
+        assert trie.slot_count <= idle_limit + most_held
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from([1, 16, 200]))
+def test_a_long_conversation_gives_up_only_the_slots_that_others_take(draw, idle_limit):
+    trie, conversation = PrefixTrie(idle_limit), range(1000, 1600)
+    ask(trie, conversation)
+    *_, most_held = run_mix(trie, draw, 5, 6)
+    assert trie.slot_count == len(conversation) >= most_held
+    assert trie.cached_length(conversation) >= len(conversation) - 5 * 4 * (6 + 5)
+
+
+def test_a_new_row_does_not_evict_what_a_later_row_of_its_step_needs():
+    trie, conversation = PrefixTrie(10), tuple(range(600))
+    ask(trie, conversation)
+    plan = trie.plan([Row(tuple(range(1000, 1050)), []), Row(conversation[:500], [500, 501, 7])])
+    assert computed(plan) == 50 + 1
