@@ -47,10 +47,12 @@ def test_the_released_routes_answer():
     pytest.importorskip("openai")
     from .server.serving import letters_vm, serving
 
-    read = ["/", "/health", "/static/main.js", "/v1/models", "/v1/models/toy", "/playground/setup"]
+    read = ["/", "/health", "/metrics", "/static/main.js", "/playground/setup"]
+    read += ["/v1/models", "/v1/models/toy"]
     bodies = {
         "/v1/completions": {"prompt": "a", "max_tokens": 1},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+        "/v1/responses": {"input": "a", "max_output_tokens": 1},
         "/playground/check": {"source": "a"},
         "/playground/file": {"source": "a"},
         "/playground/run": {"source": "a"},
