@@ -32,25 +32,24 @@ if TYPE_CHECKING:
     from .backends.hf.backend import TransformersBackend
     from .backends.tokenizer import Tokenizer
     from .batching import batch
+    from .explanation import Explanation
     from .masked import MaskedModel, fill, rewrite, senses
-    from .runtime.explanation import Explanation
-    from .runtime.jobs.generation import Completion, Piece
-    from .runtime.scheduling.scheduler import Scheduler
+    from .runtime.generation import Completion, Piece
     from .tuning import tune
-    from .vm import VM
+    from .vm import VM, Scheduler
 
 __version__ = "0.2.0"
 
 _LAZY = {
     "Backend": ".backends.base",
-    "Completion": ".runtime.jobs.generation",
-    "Explanation": ".runtime.explanation",
+    "Completion": ".runtime.generation",
+    "Explanation": ".explanation",
     "FunctionBackend": ".backends.function",
     "LlamaCppBackend": ".backends.gguf.backend",
     "MaskedModel": ".masked",
-    "Piece": ".runtime.jobs.generation",
+    "Piece": ".runtime.generation",
     "Row": ".backends.base",
-    "Scheduler": ".runtime.scheduling.scheduler",
+    "Scheduler": ".vm",
     "Tokenizer": ".backends.tokenizer",
     "TransformersBackend": ".backends.hf.backend",
     "VM": ".vm",

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, TypeVar, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .bytecode.conversation import BLANK, Messages, with_messages
 from .bytecode.program import Program, bind, check_program
 from .common.display import brief
 from .common.errors import OptionError
+from .common.grammar import checked_grammar, grammar_of
 from .common.options import (
     DEFAULT_MODEL,
     GENERATION_OPTIONS,
@@ -27,12 +28,16 @@ from .common.options import (
     ScoringArguments,
     resolve_options,
 )
-from .runtime.explaining import explanation_of
-from .runtime.explanation import Explanation
-from .runtime.grammar import checked_grammar, grammar_of
-from .runtime.jobs.base import Job
-from .runtime.jobs.generation import Completion, GenerationJob, Piece
-from .runtime.jobs.scoring import (
+from .explanation import Explanation
+from .runtime.engine import Library, ModelSource, check_bindings
+from .runtime.generation import Completion, GenerationJob, Piece
+from .runtime.job import Job
+from .runtime.judges import JudgeFunction
+from .runtime.model import Model
+from .runtime.policy import LogitsProcessor
+from .runtime.prompt import Prompt
+from .runtime.scheduler import Caller, Engine
+from .runtime.scoring import (
     Continuations,
     DistributionJob,
     EchoJob,
@@ -40,13 +45,7 @@ from .runtime.jobs.scoring import (
     Setting,
     check_token_ids,
 )
-from .runtime.policy import LogitsProcessor
-from .runtime.prompting.judges import JudgeFunction
-from .runtime.prompting.library import Library, ModelSource, check_bindings
-from .runtime.prompting.model import Model
-from .runtime.prompting.prompt import Prompt
-from .runtime.scheduling.engine import Engine
-from .runtime.scheduling.scheduler import Scheduler
+from .runtime.tracer import explanation_of
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
@@ -312,3 +311,52 @@ def _warned(job: AnyJob) -> AnyJob:
     for warning in job.warnings:
         warnings.warn(warning, stacklevel=3)
     return job
+
+
+class _VM(Protocol):
+    _engine: Engine
+
+
+class Scheduler:
+    """Runs jobs together, a step at a time. Jobs can join and leave between steps.
+
+    It belongs to one thread at a time. A VM may have many, and their jobs share its passes.
+    """
+
+    def __init__(self, vm: _VM) -> None:
+        self._engine = vm._engine
+        self._caller = Caller()
+
+    def __len__(self) -> int:
+        """The number of jobs that `step` has not yet returned as done."""
+        return len(self._caller.entries)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether every task added so far is running, so that another might join the next step."""
+        entries = list(self._caller.entries.values())
+        if any(entry.is_waiting for entry in entries):
+            return False
+        return sum(entry.rows for entry in entries) < self._engine.backend.max_rows
+
+    def add(self, job: Job) -> None:
+        if job.done or job._is_added or job._prompt.model.backend is not self._engine.backend:
+            raise ValueError("a job runs once, on the VM that prepared it")
+        job._is_added = True
+        self._engine.add(self._caller, job)
+
+    def cancel(self, job: Job) -> None:
+        """End a job where it is, and free its place."""
+        self._engine.cancel(self._caller, job)
+
+    def close(self) -> None:
+        for job in list(self._caller.entries):
+            self.cancel(job)
+
+    def step(self, only: Job | None = None) -> list[Job]:
+        """One forward pass for the running tasks. Returns the jobs that moved or failed.
+
+        An error of the backend itself is raised, with the jobs left as they were. Stepping `only`
+        one job then shows whether it was the cause.
+        """
+        return self._engine.step(self._caller, only)

@@ -12,6 +12,7 @@ from ..bytecode.conversation import with_messages
 from ..bytecode.instructions import has_roles
 from ..bytecode.program import Program, bind, check_program, unused_parameters
 from ..common.errors import BoolangWarning, OptionError
+from ..common.grammar import grammar_of
 from ..common.options import (
     GENERATION_OPTIONS,
     SCORING_OPTIONS,
@@ -20,7 +21,6 @@ from ..common.options import (
     flag_name,
     resolve_options,
 )
-from ..runtime.grammar import grammar_of
 from .columns import Unreadable, as_choices, cell, no_value
 from .conversations import MESSAGES, Conversations
 

@@ -13,7 +13,7 @@ from ..common.errors import BoolangError, BoolangWarning, OptionError
 from .plan import BatchPlan, Filling, row_seed
 
 if TYPE_CHECKING:
-    from ..runtime.jobs.base import Job
+    from ..runtime.job import Job
     from ..vm import VM
 
 Record = dict[str, Any]

@@ -7,9 +7,9 @@ import click
 from ..bytecode.binding import Params
 from ..bytecode.conversation import takes_input
 from ..bytecode.program import bind
+from ..bytecode.request import check_bound
 from ..common.errors import OptionError, require
 from ..common.options import RULES
-from ..runtime.prompting.aliases import check_bound
 from .common import (
     ModelChoice,
     ProgramSource,

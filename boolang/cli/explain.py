@@ -19,7 +19,7 @@ from .output import check_output_path, console, echo, echo_json, report, write_f
 from .samples import shortfall
 
 if TYPE_CHECKING:
-    from ..runtime.explanation import Explanation
+    from ..explanation import Explanation
 
 _VARIANT_CONTEXT = 35  # characters on each side of where variants differ
 _MOST_DETAILS = 4  # columns for variants and ops, where a terminal must hold them

@@ -13,14 +13,12 @@ import click
 
 from ..bytecode.conversation import INPUT, with_prompt
 from ..bytecode.program import Program, bind
+from ..bytecode.request import Order, check_bound
 from ..common.display import listed, printable
 from ..common.errors import BoolangError, BoolangWarning, OptionError, require
+from ..common.grammar import grammar_of
 from ..common.options import flag_name, resolve_options
-from ..runtime.grammar import grammar_of
-from ..runtime.prompting.aliases import check_bound
-from ..server.aliases import load_aliases
 from ..server.limits import Limits
-from ..server.orders import Order
 from .common import ModelChoice, load_file, loading, model_options, option_group, param_options
 from .output import report
 
@@ -92,6 +90,7 @@ def command(
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         require(module, "serve")
     from ..server.access import ANY, Access
+    from ..server.catalogue import Catalogue, load_aliases
 
     access = Access.of(api_key, allow_host, allow_origin)
     programs = _load_files(files, params, limits)
@@ -114,7 +113,6 @@ def command(
         with loading(listed(model.models)) if model.models else nullcontext():
             aliases = load_aliases(vm, model.models, programs.values())
         from ..server.app import Server
-        from ..server.catalogue import Catalogue
 
         for file, program in zip(files, programs.values(), strict=True):
             trial = _trial(program)

@@ -13,9 +13,9 @@ import click
 
 from ..batching.export import SEPARATORS
 from ..bytecode.program import Program
+from ..bytecode.request import check_bound
 from ..common.errors import OptionError
 from ..common.files import open_file
-from ..runtime.prompting.aliases import check_bound
 from .common import ModelChoice, ProgramSource
 from .output import check_output_path, report
 

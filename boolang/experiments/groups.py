@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from ..runtime.jobs.base import Job
+    from ..runtime.job import Job
     from ..vm import VM
 
 Key = TypeVar("Key")

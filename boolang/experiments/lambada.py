@@ -15,7 +15,7 @@ from .groups import run_groups, succeeded
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..runtime.jobs.generation import GenerationJob
+    from ..runtime.generation import GenerationJob
     from ..vm import VM
 
 MODES = ("token", "word")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
+from ..common.bans import whole_word
 from ..common.errors import LimitError
-from ..runtime.text.bans import whole_word
 from .statistics import barnard_p, wilson_interval
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def draw_samples(
     vm: "VM", program: Program, judge: Program, params: Params | None = None, **options: Any
 ) -> Iterator[Sample]:
     """Samples of the program as they finish, each scored under the judge's first variant."""
-    from ..runtime.scheduling.scheduler import Scheduler
+    from ..vm import Scheduler
 
     plain = judge.first_variant()
     # Where the program's own first variant is the plain prompt, the scores come with the samples.

@@ -14,8 +14,8 @@ from ..backends.tokenizer import TransformersTokenizer
 from ..bytecode.binding import Message, Segment
 from ..common.errors import LimitError, ModelError
 from ..common.limits import LONGEST_TOKEN
+from ..runtime.encoding import Encoder
 from ..runtime.operators import to_logprobs
-from ..runtime.text.encoding import Encoder
 from .settings import DEFAULT_MASKED_MODEL
 from .variants import Stretch, coalesced, text_of
 

@@ -15,8 +15,8 @@ from ..bytecode.program import Program
 from ..common.display import brief, listed
 from ..common.errors import BoolangError, BoolangWarning, LimitError, OptionError
 from ..common.terms import Param
+from ..runtime.encoding import check_unicode
 from ..runtime.policy import Policy
-from ..runtime.text.encoding import check_unicode
 from . import settings
 from .model import ModelArgument, reader_for
 from .reader import Reader

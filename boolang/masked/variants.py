@@ -9,7 +9,7 @@ from ..bytecode.instructions import has_roles, split_directives
 from ..bytecode.program import Program, bind, check_program, unused_parameters
 from ..common.display import excerpt
 from ..common.errors import BoolangError
-from ..runtime.text.encoding import check_unicode
+from ..runtime.encoding import check_unicode
 
 Stretch = tuple[Segment, ...]
 

@@ -12,7 +12,7 @@ from ..bytecode.binding import Params, Segment
 from ..bytecode.program import Program
 from ..common.display import brief, excerpt, listed
 from ..common.errors import BoolangError, LimitError, ModelError, OptionError
-from ..runtime.text.encoding import check_unicode
+from ..runtime.encoding import check_unicode
 from . import settings, vectors
 from .model import ModelArgument, reader_for
 from .reader import MASK, Reader

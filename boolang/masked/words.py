@@ -6,7 +6,7 @@ import regex
 import torch
 from torch import Tensor
 
-from ..runtime.text.bans import BanList
+from ..common.bans import BanList
 from .reader import Reader
 
 WORD = regex.compile(r"(\w+(?:['’]\w+)*)")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends.tokenizer import Tokenizer
 from ..common.errors import LimitError
-from .grammar import refusal, whole_grammar
+from ..common.grammar import refusal, whole_grammar
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 

@@ -17,12 +17,12 @@ from .access import Access, is_loopback
 from .api import api_routes
 from .catalogue import Catalogue
 from .connections import Connections
-from .dispatcher import Dispatcher
 from .guard import Guard
 from .limits import LAST_WORDS_SECONDS
 from .monitor import Monitor
 from .playground import playground_routes
 from .refusals import Refusal, json_response, refusal_response
+from .streams import Dispatcher
 
 
 class Server:

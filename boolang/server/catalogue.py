@@ -1,20 +1,18 @@
 """The models on offer, and the limits that a request's program is held to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..bytecode.conversation import BLANK
 from ..bytecode.program import Program
+from ..bytecode.request import Order, check_bound
 from ..common.display import excerpt, listed
-from ..common.errors import BoolangWarning, OptionError
+from ..common.errors import BoolangError, BoolangWarning, ModelError, OptionError
 from ..common.terms import NAME, Role
 from ..compiler import Compiled, compile_source
-from ..runtime.prompting.aliases import check_bound
-from .aliases import kinds_in
 from .limits import MAX_VARIANT_MESSAGES, Limits, check, check_sources
-from .orders import Order
 from .refusals import Refusal
 
 _SETTING = re.compile(rf"[:,] ?({NAME.pattern})=")
@@ -91,3 +89,37 @@ class Catalogue:
         for name, kind in kinds_in(program).items():
             if kind != self.aliases[name]:
                 raise OptionError(f"{name} is used as a {kind}, and is a {self.aliases[name]} here")
+
+
+if TYPE_CHECKING:
+    from ..vm import VM
+
+MODEL, JUDGE = "model", "judge"
+
+
+def load_aliases(vm: "VM", names: Collection[str], files: Iterable[Program]) -> dict[str, str]:
+    """Each name's kind. Where no file uses a name, it is what its model loads as."""
+    vm._lock_models()
+    kinds = {name: kind for file in files for name, kind in kinds_in(file).items()}
+    return {name: _load(vm, name, kinds.get(name)) for name in names}
+
+
+def kinds_in(program: Program) -> dict[str, str]:
+    return dict.fromkeys(program.model_names, MODEL) | dict.fromkeys(program.judge_names, JUDGE)
+
+
+def _load(vm: "VM", name: str, known: str | None) -> str:
+    uses = {JUDGE: rf"&\[judge {name} any]", MODEL: rf"\[model {name}]"}
+    reasons = {}
+    for kind in [known] if known else uses:
+        try:
+            vm._load_models(compile_source(uses[kind]).program)
+            return kind
+        except BoolangError as error:
+            if known:
+                raise
+            reasons[kind] = error
+    raise ModelError(
+        f"{name} cannot be used as a model: {reasons[MODEL].message}",
+        hint=f"nor as a judge: {reasons[JUDGE].message}",
+    )

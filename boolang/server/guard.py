@@ -9,10 +9,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .access import Access
-from .dispatcher import Dispatcher
 from .limits import MAX_UPLOAD_BYTES, STALL_SECONDS, Limits
 from .monitor import CLIENT_LEFT, Monitor, Visit
 from .refusals import Refusal, refusal_response
+from .streams import Dispatcher
 
 _LINGER_SECONDS = 5
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.errors import ContextError, LimitError
+from ..common.grammar import grammar_of
 from ..common.limits import MIB
 from ..common.options import CONSTRAINTS, Options, checked
 from ..lexer import BOM
-from ..runtime.grammar import grammar_of
 from ..syntax.header_text import CLOSING, OPENING
 
 MAX_MARKS = 1000  # braces, operators and backslashes; compiling takes time by these, not by text

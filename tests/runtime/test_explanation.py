@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import boolang
 from boolang import compile
-from boolang.runtime.explanation.figures import chance, times
-from boolang.runtime.explanation.outline import Outline
-from boolang.runtime.explanation.sentence import causes
+from boolang.explanation.figures import chance, times
+from boolang.explanation.outline import Outline
+from boolang.explanation.sentence import causes
 
 from ..models import EOS, SEVEN, scripted_vm, toy_backend, toy_logits
 

@@ -12,9 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import boolang
 from boolang.server.access import Access
-from boolang.server.aliases import load_aliases
 from boolang.server.app import Server
-from boolang.server.catalogue import Catalogue
+from boolang.server.catalogue import Catalogue, load_aliases
 from boolang.server.limits import Limits
 
 from ..models import EOS, toy_backend, toy_logits

@@ -8,7 +8,7 @@ import boolang
 pytest.importorskip("fastapi")
 pytest.importorskip("openai")
 
-from boolang.runtime.jobs.generation import Piece  # noqa: E402
+from boolang.runtime.generation import Piece  # noqa: E402
 from boolang.server.api.logprobs import TextLogprobs  # noqa: E402
 
 from ..models import EOS, scripted_vm  # noqa: E402

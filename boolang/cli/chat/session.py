@@ -20,7 +20,7 @@ from . import settings
 from .conversation import Conversation
 
 if TYPE_CHECKING:
-    from ...runtime.jobs.generation import Piece
+    from ...runtime.generation import Piece
 
 _COMMAND = re.compile(r"/([a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)  # so /etc/hosts is a message
 _MAKE_ROOM = "/drop N forgets the N oldest turns, and /retry then answers; /save FILE keeps them"

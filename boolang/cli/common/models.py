@@ -13,11 +13,11 @@ import click
 from ...bytecode.binding import Params
 from ...bytecode.conversation import with_messages
 from ...bytecode.program import Program, bind
+from ...bytecode.request import check_bound
 from ...common.display import listed, printable
 from ...common.errors import BoolangWarning, OptionError
+from ...common.grammar import grammar_of
 from ...common.options import DEFAULT_MODEL, DTYPES, resolve_options
-from ...runtime.grammar import grammar_of
-from ...runtime.prompting.aliases import check_bound
 from ..inputs import assignments
 from ..output import progress_bar
 from .groups import Decorator, option_group

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ...common.grammar import grammar_of
 from ...common.options import (
     GENERATION_OPTIONS,
     RULES,
@@ -14,7 +15,6 @@ from ...common.options import (
     flag_name,
     resolve_options,
 )
-from ...runtime.grammar import grammar_of
 from ..inputs import read_bans, read_schema, read_table
 from .groups import Decorator, option_group
 

@@ -8,12 +8,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from ...vm import VM
 from ..catalogue import Catalogue
-from ..dispatcher import Ticket
 from ..events import Json, event_stream, named_event_stream
 from ..refusals import blaming, json_response
+from ..streams import Ticket
 from .bodies import ChatBody, CompletionBody, Generation
-from .ordering import Clerk, Commission
 from .output import Echo, Output
+from .processor import Clerk, Commission
 from .replies import ChatReply, CompletionReply, Reply
 from .responses_body import ResponsesBody
 from .responses_reply import ResponsesReply

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from ...backends.tokenizer import Tokenizer
-from ...runtime.jobs.generation import Piece
+from ...runtime.generation import Piece
 from ..events import Json
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ...backends.base import Backend
 from ...backends.tokenizer import Tokenizer
-from ...runtime.jobs.generation import Piece
-from ..dispatcher import Receipt, TaggedPiece
+from ...runtime.generation import Piece
+from ..streams import Receipt, TaggedPiece
 from ..tools.calling import CallReader, ToolCall
-from .ordering import Commission
+from .processor import Commission
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...bytecode.conversation import BLANK, INPUT, takes_input, with_messages, with_prompt
+from ...bytecode.request import Order
 from ...common.errors import BoolangWarning, OptionError
 from ...common.terms import ROLES, Role
 from ...compiler import blend, contrast
@@ -12,7 +13,6 @@ from ...lexer import BOM
 from ...syntax.header_text import OPENING
 from ..catalogue import Catalogue, Offer
 from ..limits import check_sources
-from ..orders import Order
 from ..refusals import Refusal, blaming
 from .bodies import Conversation, Generation
 

@@ -8,9 +8,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from ...compiler import compile_source
-from ...runtime.explanation.markup import STYLESHEET
-from ..aliases import kinds_in
-from ..catalogue import Catalogue
+from ...explanation.markup import STYLESHEET
+from ..catalogue import Catalogue, kinds_in
 from ..events import Json, event_stream
 from ..refusals import Refusal, json_response
 from .draft import Draft

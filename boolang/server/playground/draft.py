@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...bytecode.conversation import INPUT, with_messages
+from ...bytecode.request import Order
 from ...common.display import to_json
 from ...common.errors import BoolangWarning, Source
 from ...common.header import Header
@@ -18,7 +19,6 @@ from ...syntax.header_text import read_header
 from ..catalogue import Catalogue
 from ..fields import Fields, ParamValues
 from ..limits import MAX_MESSAGES, Limits
-from ..orders import Order
 
 OPTIONS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
 """Those that have a field."""

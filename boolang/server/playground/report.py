@@ -8,9 +8,9 @@ from ...common.errors import BoolangError, BoolangWarning
 from ...common.header import Header
 from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
+from ...explanation.markup import variant_list
+from ...explanation.outline import Outline
 from ...lexer import BOM
-from ...runtime.explanation.markup import variant_list
-from ...runtime.explanation.outline import Outline
 from ...syntax.header_text import read_header
 from ..catalogue import Catalogue
 from ..events import Json

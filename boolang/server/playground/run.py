@@ -4,15 +4,15 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...runtime.explanation.markup import Passage
-from ...runtime.explanation.outline import Outline
-from ...runtime.explanation.sentence import ending
-from ...runtime.jobs.generation import Piece
+from ...bytecode.request import Order
+from ...explanation.markup import Passage
+from ...explanation.outline import Outline
+from ...explanation.sentence import ending
+from ...runtime.generation import Piece
 from ..catalogue import Catalogue
-from ..dispatcher import Receipt, TaggedPiece
 from ..events import Json
 from ..limits import check
-from ..orders import Order
+from ..streams import Receipt, TaggedPiece
 from .draft import Draft
 
 

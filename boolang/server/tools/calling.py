@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...common.errors import BoolangWarning, OptionError
-from ...runtime.grammar import checked_grammar, json_rule
-from ...runtime.jobs.generation import Piece
+from ...common.grammar import checked_grammar, json_rule
+from ...runtime.generation import Piece
 from .lark import Lark, Schema, quoted
 from .notations import JsonNotation, Tool
 from .syntax import CallSyntax

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...runtime.grammar import json_rule
+from ...common.grammar import json_rule
 from ..limits import MAX_TOOL_GRAMMAR, check
 
 Schema = Any  # a table, or true for any value

@@ -1,0 +1,74 @@
+"""A constraint as a grammar for llguidance. It needs no model, so a bad one is refused at once."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import LimitError, OptionError
+from .limits import MAX_CONSTRAINT_BYTES, MIB, byte_size
+from .options import Options, flag_name
+
+# Chat models write worse JSON if they may not break lines. With no bound on whitespace, a strong
+# negative can have them write nothing else.
+_INDENTED = {"whitespace_flexible": True, "whitespace_pattern": r"\n?[ \t]{1,16}|\n"}
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ASCII_CLASSES = "dw"  # \d and \w, as in JavaScript and JSON Schema
+
+
+def grammar_of(options: Options) -> str | None:
+    """The options' constraint in Lark's notation, checked, or None if they have none."""
+    if options.choices:
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in options.choices)
+        return checked_grammar(f"start: CHOICE\nCHOICE: {' | '.join(literals)}", "choices")
+    if options.regex is not None:
+        from llguidance import regex_to_lark
+
+        _check_text(options.regex, "regex")
+        pattern = f"/{regex_to_lark(options.regex, _ASCII_CLASSES)}/" if options.regex else '""'
+        return checked_grammar(f"start: {pattern}", "regex")
+    if options.json_schema is not None:
+        return checked_grammar(f"start: {json_rule(options.json_schema)}", "json_schema")
+    return None
+
+
+def json_rule(schema: Mapping[str, Any], is_strict: bool = True, is_compact: bool = False) -> str:
+    """A schema as the right side of a Lark rule. If not strict, it passes over what it must."""
+    spacing = _COMPACT if is_compact else _INDENTED
+    style = spacing | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
+
+
+def checked_grammar(lark: str, option: str) -> str:
+    from llguidance import LLMatcher
+
+    _check_text(lark, option)
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(whole_grammar(lark))
+    if is_error:
+        raise refusal(option, messages[0])
+    return lark
+
+
+def whole_grammar(lark: str, after_space: bool = False) -> str:
+    """`after_space` is for a tokenizer that will drop the first token's leading space."""
+    # Left alone, llguidance would allow only one way of splitting a fixed text into tokens.
+    lead = '" " ' * after_space
+    outer = f'%llguidance {{"no_forcing": true}}\nstart: {lead}@constraint'
+    return json.dumps(
+        {"grammars": [{"lark_grammar": outer}, {"name": "constraint", "lark_grammar": lark}]}
+    )
+
+
+def refusal(option: str, complaint: str) -> OptionError:
+    """llguidance's complaint, less its pointers into a grammar that the user never wrote."""
+    cause = re.split(r"\n\s*\d+ \|", complaint)[0]
+    cause = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause)
+    return OptionError(f"{flag_name(option)} cannot be used: {cause.strip()[:500]}")
+
+
+def _check_text(text: str, option: str) -> None:
+    if byte_size(text) > MAX_CONSTRAINT_BYTES:
+        limit = f"{MAX_CONSTRAINT_BYTES // MIB} MiB"
+        raise LimitError(f"{flag_name(option)} is larger than the limit of {limit}")
+    if re.search("[\ud800-\udfff]", text):
+        raise OptionError(f"{flag_name(option)} is not UTF-8 text")

@@ -1,0 +1,85 @@
+"""What the operators did at each token, as plain data."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..common.display import percent
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A token that might have come here, with its calibrated probability before and after."""
+
+    token_id: int
+    token: str
+    before: float
+    after: float
+    token_bytes: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """`left symbol= right`, at one token."""
+
+    probability: float
+    """The chosen token's, if the op's result were normalised."""
+    shares: tuple[float, float] | None
+    """For `|`: how much of that came from the left side and from the right."""
+    left: int = 0
+    symbol: str = "|"
+    right: int = 0
+    calibrated: float = 0.0
+    """The chosen token's probability, if the op's result were sampled from."""
+    mass: tuple[float, float] | None = None
+    """For `|`: each side's share of the result, over all tokens."""
+    auto_weight: float | None = None
+
+    def __str__(self) -> str:
+        shares = ":".join(f"{share * 100:.0f}" for share in self.shares or ())
+        return percent(self.probability) + (f" ({shares})" if shares else "")
+
+
+@dataclass(frozen=True)
+class TokenRecord:
+    """Under a constraint, all but `probability` and its like in `ops` are among allowed tokens."""
+
+    token_id: int
+    token: str
+    probability: float
+    """Under the whole program, uncalibrated, as `VM.logprobs` gives it."""
+    before: float
+    after: float
+    """The token's calibrated probability without the program's negatives, and with them."""
+    variants: list[float]
+    """The token's probability under each variant, in register order."""
+    ops: list[OpRecord]
+    raised: list[Shift]
+    lowered: list[Shift]
+    """The tokens that the negatives moved most."""
+    gained: list[Shift] = field(default_factory=list)
+    lost: list[Shift] = field(default_factory=list)
+    """The tokens that the whole program moved most: `before` is under variant 0 alone."""
+    token_bytes: list[int] = field(default_factory=list)
+    """The token in UTF-8, which may be part of a character."""
+    allowed: int | None = None
+    """How many tokens the constraint allowed here."""
+    is_reasoning: bool = False
+    """Reasoning is not steered, so such a record has no ops."""
+
+    @property
+    def boost(self) -> float:
+        """How many times likelier the negatives made the token."""
+        return self.after / self.before if self.before else 1.0
+
+    @property
+    def change(self) -> float:
+        """How many times likelier the token is than under the plain prompt, variant 0."""
+        return ratio(self.variants[0], self.after)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def ratio(before: float, after: float) -> float:
+    return after / before if before else math.inf if after else 1.0

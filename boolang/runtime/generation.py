@@ -1,0 +1,263 @@
+"""Generating: each step of a sample turns its variants' logits into one token for all of them."""
+
+import secrets
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+from ..backends.base import Row
+from ..common.bans import ban_list
+from ..common.errors import BoolangWarning, OptionError
+from ..explanation import TokenRecord
+from .job import Footprint, Job, Task
+from .judges import Candidates
+from .model import Model, Read
+from .operators import Register
+from .policy import LogitsProcessor, Policy
+from .prompt import Prompt, View, Views
+from .speculation import Speculator, can_speculate
+from .tracer import Tracer
+from .transcript import Added, Transcript
+
+if TYPE_CHECKING:
+    from .constraints import Constraint
+
+FinishReason = Literal["eos", "stop", "length", "context"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    """Every token chosen, the EOS token and those of a stop string included."""
+    finish_reason: FinishReason
+    reasoning: str | None = None
+    """What a reasoning model wrote before its answer, which is `text`."""
+
+
+class Piece(str):
+    """The text that one token adds to a sample's answer. It is empty while text is held back."""
+
+    sample: int
+    token_id: int | None
+    """None only in a sample that ends before its first token."""
+    finish_reason: FinishReason | None
+    """Set on a sample's last piece."""
+    reasoning: str = ""
+    """The text that the token adds to the sample's reasoning."""
+    logprob: float | None = None
+    """With `logprobs=`: the token's log-probability under the program, uncalibrated."""
+    plain_logprob: float | None = None
+    """With `logprobs=`: its log-probability under the first variant alone."""
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    """With `logprobs=k`: the k likeliest token ids, each with its log-probability."""
+    record: TokenRecord | None = None
+    """With `explain=True`: what the operators did at this token."""
+
+    _is_reasoning = False  # its markers too
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+    def _measure(self, result: Tensor, plain: Tensor, top_count: int) -> None:
+        assert self.token_id is not None
+        logprobs = result.log_softmax(-1)
+        top = logprobs.topk(min(top_count, len(logprobs)))
+        self.logprob, self.plain_logprob = (
+            float(logprobs[self.token_id]),
+            float(plain[self.token_id]),
+        )
+        self.top_logprobs = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+
+class GenerationJob(Job):
+    def __init__(
+        self,
+        prompt: Prompt,
+        logits_processors: Sequence[LogitsProcessor] = (),
+        logprobs: int | None = None,
+        explain: bool = False,
+        *,
+        grammar: str | None = None,
+        draft: Model | None = None,
+    ) -> None:
+        options, steps = prompt.options, prompt.binding.steps
+        if unknown := [i for i in options.logit_bias or () if int(i) >= prompt.tokenizer.size]:
+            last = prompt.tokenizer.size - 1
+            raise OptionError(f"logit-bias names token {unknown[0]}, and the last is {last}")
+        self._token_limit = int(min(options.max_tokens, prompt.room))
+        is_asked = draft is not None if options.speculate is None else options.speculate
+        self._speculates = options.speculate is not False and can_speculate(prompt, is_asked)
+        self._draft = prompt.on(draft) if draft and self._speculates else None
+        views = Views(dict.fromkeys([*prompt.views, *(self._draft.views if self._draft else ())]))
+        super().__init__(prompt, Footprint.of(views, self._token_limit), samples=True)
+        self._views = views
+        if is_asked and not self._speculates:
+            message = "the draft model is not used" if draft else "speculate has no effect here"
+            hint = "it needs the trie path or GGUF, and a program with no judge or \\[last]"
+            self._warnings.append(BoolangWarning(message, hint=hint))
+
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._policy = Policy(steps, options, logits_processors)
+        self._draft_policy = Policy(steps, options)
+        self._reasoning_policy = Policy((), replace(options, cutoff=0.0, logit_bias=None))
+        self._bans = ban_list(options.ban) if options.ban else None
+        self._constraint = None if grammar is None else _compiled(grammar, prompt)
+        self._logprobs, self._explain = logprobs, explain
+        self._pieces: deque[Piece] = deque()  # another thread may add to it
+        self._finished: dict[int, Completion] = {}
+
+    @property
+    def completions(self) -> list[Completion]:
+        """The samples that have finished, in order."""
+        return [self._finished[index] for index in sorted(self._finished)]
+
+    def take_pieces(self) -> list[Piece]:
+        """The pieces made since the last call."""
+        return [self._pieces.popleft() for _ in range(len(self._pieces))]
+
+    def _tasks(self) -> Iterator[Task]:
+        samples = (_Sample(self, index) for index in range(self._prompt.options.n))
+        return (sample for sample in samples if not sample.is_done)
+
+
+def _compiled(grammar: str, prompt: Prompt) -> "Constraint":
+    from .constraints import Constraint
+
+    # At the start of a text, SentencePiece drops the space that it puts before every word.
+    tokenizer, at_start = prompt.tokenizer, Transcript(prompt).peek
+    after_space = any(tokenizer.spell(i) == " " + at_start(i) for i in tokenizer.encode("a a"))
+    return Constraint.compile(grammar, prompt.model.byte_vocabulary, prompt.eos_ids, after_space)
+
+
+class _Sample(Task):
+    def __init__(self, job: GenerationJob, index: int) -> None:
+        self._job, self._index = job, index
+        self._prompt = prompt = job._prompt
+        self.size = len(prompt.views)
+        self._output: list[int] = []  # one list for all rows: a token is appended to every variant
+        self._rows: dict[View, Row] = {}
+        self._transcript = Transcript(prompt)
+        self._constraint = job._constraint and job._constraint.copy()
+        self._speculator = None
+        if job._speculates:
+            self._speculator = Speculator(prompt, job._draft, job._draft_policy, self._key)
+        if not job._token_limit:
+            self._publish(self._piece(Added(), None, self._limit_reason()))
+
+    def reads(self, crowd: int) -> list[Read]:
+        views, output = self._prompt.views, self._output
+        if speculator := self._speculator:
+            speculator.plan(len(output), self._job._token_limit - len(output) - 1, crowd)
+            if speculator.is_drafting or speculator.guesses:
+                self._rows = {}  # they are released once others have been read
+            if speculator.is_drafting:
+                return speculator.draft_reads(output)
+            if speculator.guesses:
+                return views.reads(output + speculator.guesses, len(speculator.guesses) + 1)
+        return views.reads(output, rows=self._rows)
+
+    def advance(self, logits: Sequence[Tensor]) -> None:
+        speculator = self._speculator
+        if speculator and speculator.is_drafting:
+            speculator.take_draft(logits, self._output)
+            return
+        position = 0
+        while True:
+            self._write(self._prompt.logprobs(logits, position))
+            if self.is_done or not (speculator and speculator.confirm(self._output[-1])):
+                return
+            position += 1
+
+    def _write(self, logprobs: dict[View, Tensor]) -> None:
+        job, prompt, transcript = self._job, self._prompt, self._transcript
+        plain = logprobs[prompt.first]
+        token = self._reasoning_token(plain)
+        is_steered = token is None
+        constraint = self._constraint if is_steered else None
+        allowed = constraint.allowed() if constraint else None
+        candidates = (
+            Candidates(transcript.written, transcript.peek, allowed) if is_steered else None
+        )
+        registers = prompt.registers(logprobs, candidates)
+        tracer = Tracer(prompt, job._policy, registers) if job._explain else None
+        result = Register(plain, 1.0)
+        if is_steered or tracer:
+            result = job._policy.evaluate(registers, observer=tracer.observe if tracer else None)
+        if token is None:
+            token = job._policy.choose(
+                registers,
+                self._key(len(self._output)),
+                result=result,
+                allowed=allowed,
+                forbids=self._is_banned,
+                before=prompt.preceding_tokens,
+                output=self._output,
+            )
+        piece = self._append(token, constraint)
+        piece._is_reasoning = not is_steered
+        if tracer:
+            piece.record = tracer.record(token, result, allowed, is_steered)
+        if job._logprobs is not None:
+            piece._measure(result.logprobs if is_steered else plain, plain, job._logprobs)
+        self._publish(piece)
+
+    def _reasoning_token(self, plain: Tensor) -> int | None:
+        """The plain prompt's own next token, if that is still no part of the answer."""
+        splitter, output = self._transcript.splitter, self._output
+        if splitter.is_answering:
+            return None
+        token = self._job._reasoning_policy.choose(
+            [plain],
+            self._key(len(output)),
+            forbids=lambda token: self._constraint is not None and self._is_end(token),
+            output=output,
+        )
+        return token if splitter.precedes_answer(token) else None
+
+    def _is_end(self, token: int) -> bool:
+        """gpt-oss closes its reasoning with a token that some list among its EOS tokens."""
+        return token in self._prompt.eos_ids and not self._transcript.splitter.closes(token)
+
+    def _key(self, position: int) -> str:
+        return f"{self._job._seed}/{self._index}/{position}"
+
+    def _is_banned(self, token: int) -> bool:
+        bans, transcript = self._job._bans, self._transcript
+        return bans is not None and bans.forbids(transcript.written, transcript.peek(token))
+
+    def _append(self, token: int, constraint: "Constraint | None") -> Piece:
+        self._output.append(token)
+        if self._is_end(token):
+            return self._piece(Added(), token, "eos")
+        if constraint:
+            constraint.push(token)
+            self._transcript.splitter.start_answer()
+        added = self._transcript.push(token)
+        if self._transcript.is_stopped:
+            return self._piece(added, token, "stop")
+        if constraint and constraint.is_complete:
+            return self._piece(added, token, "eos")
+        is_full = len(self._output) >= self._job._token_limit
+        return self._piece(added, token, self._limit_reason() if is_full else None)
+
+    def _limit_reason(self) -> FinishReason:
+        return "length" if len(self._output) >= self._prompt.options.max_tokens else "context"
+
+    def _piece(self, added: Added, token: int | None, reason: FinishReason | None) -> Piece:
+        rest = self._transcript.close(is_cut=reason != "eos") if reason else Added()
+        piece = Piece(added.answer + rest.answer)
+        piece.reasoning = added.reasoning + rest.reasoning
+        piece.sample, piece.token_id, piece.finish_reason = self._index, token, reason
+        return piece
+
+    def _publish(self, piece: Piece) -> None:
+        if reason := piece.finish_reason:
+            answer, reasoning = self._transcript.answer, self._transcript.reasoning or None
+            self._job._finished[self._index] = Completion(answer, self._output, reason, reasoning)
+            self.is_done = True
+        self._job._pieces.append(piece)

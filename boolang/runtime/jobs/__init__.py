@@ -1,1 +1,0 @@
-"""What a call asks for, as tasks that take logits a step at a time: generating and scoring."""

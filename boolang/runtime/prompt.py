@@ -1,0 +1,270 @@
+"""A program made ready for its models: its variants as tokens, and their logits as registers."""
+
+import copy
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..backends.base import Row
+from ..bytecode.binding import Params, variant_text
+from ..bytecode.program import Program, bind, unused_parameters
+from ..common.display import excerpt
+from ..common.errors import BoolangWarning, ContextError, ModelError
+from ..common.limits import LONGEST_TOKEN
+from ..common.options import Options, flag_name
+from ..common.terms import Op
+from .encoding import Rendering
+from .engine import Library
+from .judges import Candidates, JudgedVariant, JudgeFunction
+from .model import Model, Read
+from .operators import Prediction, to_logprobs
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    model: Model
+    tokens: tuple[int, ...]
+    start: int = 0
+    """With `last`: how many tokens stay in front of the window."""
+    last: int | None = None
+
+    @property
+    def room(self) -> float:
+        """How many tokens of output fit."""
+        backend = self.model.backend
+        context = backend.context_length or math.inf
+        if self.last and self.start + self.last <= context:
+            return math.inf
+        return context - (1 if backend.encoder_decoder else len(self.tokens))
+
+    def window(self, output: Sequence[int]) -> tuple[int, ...]:
+        assert self.last
+        seen = (*self.tokens[self.start :], *output[-self.last :])
+        return self.tokens[: self.start] + seen[-self.last :]
+
+
+class Views:
+    """A program's distinct variants, by model."""
+
+    def __init__(self, views: Iterable[View]) -> None:
+        self.by_model: dict[Model, list[View]] = {}
+        for view in views:
+            self.by_model.setdefault(view.model, []).append(view)
+        self._all = [view for group in self.by_model.values() for view in group]
+
+    def __iter__(self) -> Iterator[View]:
+        """In the order of their logits."""
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    @cached_property
+    def shared(self) -> dict[View, int]:
+        """Each view, with the length of the prefix that one before it has too."""
+        lengths = {}
+        for group in self.by_model.values():
+            previous: tuple[int, ...] = ()
+            for view in sorted(group, key=lambda view: view.tokens):
+                lengths[view] = len(os.path.commonprefix([previous, view.tokens]))
+                previous = view.tokens
+        return lengths
+
+    def distinct_tokens(self, model: Model) -> int:
+        return sum(len(view.tokens) - self.shared[view] for view in self.by_model[model])
+
+    def moved(self, old: Model, new: Model) -> dict[View, View]:
+        """Each view, and its like with one model in place of another."""
+        return {view: replace(view, model=new) if view.model is old else view for view in self}
+
+    def reads(
+        self, output: list[int], count: int = 1, rows: dict[View, Row] | None = None
+    ) -> list[Read]:
+        """Asks for the last `count` positions of each view, after this output.
+
+        `rows` keeps the rows from step to step, for an output that grows in place.
+        """
+        rows = {} if rows is None else rows
+        reads = []
+        for model, group in self.by_model.items():
+            read = Read(model, [], [])
+            for view in group:
+                if view.last:  # a window has moved at each position, so each is a row of its own
+                    ends = range(len(output) - count + 1, len(output) + 1)
+                    read.rows.extend(Row(view.window(output[:end]), []) for end in ends)
+                    read.counts.extend([1] * count)
+                else:
+                    read.rows.append(rows.setdefault(view, Row(view.tokens, output)))
+                    read.counts.append(count)
+            reads.append(read)
+        return reads
+
+
+class Prompt:
+    def __init__(
+        self,
+        program: Program,
+        params: Params | None,
+        options: Options,
+        library: Library,
+        ids: Sequence[int] | None = None,
+    ) -> None:
+        """`ids` are tokens that stand in for the text of a program of one variant."""
+        self.program, self.params, self.options = program, params, options
+        self.model, self.tokenizer = library.main, library.main.tokenizer
+        self.binding = bind(program, params, options.balance)
+        self.is_chat = options.chat or any(variant[0].role for variant in self.binding.variants)
+        self._warnings = unused_parameters(program, params)
+        self._rendering = Rendering("", {}, False)
+
+        if ids is None:
+            self._sources = self._find_sources(*library.load(program))
+        else:
+            self._sources = [self._fitted(View(self.model, tuple(ids)), 0)]
+        self.views = Views(dict.fromkeys(s for s in self._sources if isinstance(s, View)))
+        self.first = next(iter(self.views))
+        """Variant 0, the plain prompt."""
+        self.has_judges = any(isinstance(source, JudgedVariant) for source in self._sources)
+        self.room = min(view.room for view in self.views)
+        """How many tokens fit after the longest variant."""
+        self.eos_ids = frozenset(i for model in self.views.by_model for i in model.backend.eos_ids)
+
+    @property
+    def sequences(self) -> list[tuple[int, ...]]:
+        """The distinct variants' tokens. The first is variant 0."""
+        return [view.tokens for view in self.views]
+
+    @property
+    def preceding_tokens(self) -> tuple[int, ...]:
+        """The tokens that the output follows."""
+        return () if self.first.model.backend.encoder_decoder else self.first.tokens
+
+    @property
+    def preceding_text(self) -> str:
+        return "" if self.first.model.backend.encoder_decoder else self._rendering.text
+
+    @property
+    def open_turn(self) -> str:
+        """The reasoning that the prompt has opened, from its marker on."""
+        return self.first.model.encoder.open_turn(self._rendering)
+
+    def warnings(self, samples: bool) -> list[BoolangWarning]:
+        """`samples` says that the program's result will be calibrated."""
+        found = self.binding.warnings(self.is_chat, samples=samples, balance=self.options.balance)
+        return list({warning.message: warning for warning in self._warnings + found}.values())
+
+    def note_idle(self, given: Collection[str], usable: Collection[str]) -> None:
+        """Warn of each given option that this kind of call, or this program, has no use for."""
+        needs = {
+            "template_args": (self.is_chat, "a chat"),
+            "judge_top_k": (self.has_judges, "a judge"),
+            "overlap": (any(step.op is Op.PA_OR for step in self.binding.steps), "promptarray's |"),
+        }
+        for name in given:
+            is_met, need = needs.get(name, (True, ""))
+            if name not in usable or not is_met:
+                where = f"without {need}" if need else "on this kind of call"
+                self._warnings.append(BoolangWarning(f"{flag_name(name)} has no effect {where}"))
+
+    def on(self, draft: Model) -> "Prompt":
+        """The same tokens, with another model in place of the main one."""
+        moved = self.views.moved(self.model, draft)
+        other = copy.copy(self)
+        other._sources = [moved[s] if isinstance(s, View) else s for s in self._sources]
+        other.views = Views(moved.values())
+        other.room = min(view.room for view in other.views)
+        return other
+
+    def logprobs(self, logits: Sequence[Tensor], position: int = 0) -> dict[View, Tensor]:
+        """Each view's log-probabilities at one of the positions that `views.reads` asked for."""
+        blocks = []
+        for (model, group), block in zip(self.views.by_model.items(), logits, strict=True):
+            stride = len(block) // len(group)
+            block = to_logprobs(block[position::stride, : model.tokenizer.size])
+            if math.isnan(block[:, 0].sum()):  # normalising spreads one NaN over its row
+                hint = "if the model is in float16, run it in float32 or bfloat16"
+                raise ModelError("the model gave NaN, or ruled out every token", hint=hint)
+            blocks.append(block)
+        if list(self.views.by_model) != [self.model]:
+            blocks = _over_shared_tokens(blocks, self.tokenizer.size)
+        return dict(zip(self.views, (row for block in blocks for row in block), strict=True))
+
+    def registers(
+        self, logprobs: Mapping[View, Tensor], candidates: Candidates | None = None
+    ) -> list[Prediction]:
+        """What each register starts as. Without candidates, judges have no say."""
+        return [
+            logprobs[source]
+            if isinstance(source, View)
+            else (source.prediction(candidates) if candidates else torch.zeros_like)
+            for source in self._sources
+        ]
+
+    def _find_sources(
+        self, models: Mapping[str, Model], judges: Mapping[str, JudgeFunction]
+    ) -> list[View | JudgedVariant]:
+        """Where each register's prediction comes from. Equal variants get the same view."""
+        by_variant: dict[object, View] = {}
+        by_tokens: dict[object, View] = {}
+        sources: list[View | JudgedVariant] = []
+        for register, variant in enumerate(self.binding.variants):
+            name, last, judge = self.binding.directives[register]
+            if judge:
+                function = judges[judge.name]
+                if check_label := getattr(function, "check_label", None):
+                    check_label(judge.label)
+                text = "\n".join(message.text for message in variant)
+                top_k = self.options.judge_top_k
+                sources.append(JudgedVariant(judge, function, text, last, self.tokenizer, top_k))
+                continue
+            model = models[name] if name else self.model
+            if (key := (variant, model, last)) not in by_variant:
+                view = self._view(register, model, last)
+                by_variant[key] = by_tokens.setdefault((view.tokens, model, last), view)
+            sources.append(by_variant[key])
+        return sources
+
+    def _view(self, register: int, model: Model, last: int | None) -> View:
+        variant, backend = self.binding.variants[register], model.backend
+        if last and backend.encoder_decoder:
+            message = "\\[last] needs a model whose output extends its prompt"
+            raise ModelError(message, hint="use a decoder-only model, such as GPT-2")
+        size = sum(len(message.text) for message in variant)
+        if not last and size > (backend.context_length or math.inf) * LONGEST_TOKEN:
+            raise self._too_long(register, model, "far more tokens")
+        rendering = model.encoder.render(variant, self.is_chat, self.options.template_args)
+        self._warnings += rendering.warnings
+        if register == 0:
+            self._rendering = rendering
+        view = View(model, *model.encoder.tokens(rendering, self.options.start_token), last)
+        if last:
+            view = View(model, view.window([]), view.start, last)
+        return self._fitted(view, register)
+
+    def _fitted(self, view: View, register: int) -> View:
+        if len(view.tokens) > (view.model.backend.context_length or math.inf):
+            raise self._too_long(register, view.model, f"{len(view.tokens):,} tokens, more")
+        return view
+
+    def _too_long(self, register: int, model: Model, size: str) -> ContextError:
+        text = variant_text(self.binding.variants[register])
+        return ContextError(
+            f"variant {register} has {size} than the model's context of "
+            f"{model.backend.context_length:,}" + (f": {excerpt(text)}" if text else ""),
+            hint="shorten it, or use a model with a longer context",
+        )
+
+
+def _over_shared_tokens(blocks: Sequence[Tensor], width: int) -> list[Tensor]:
+    """Several models' log-probabilities on one device, with the ids that one lacks ruled out."""
+    shared = min(width, *(block.shape[1] for block in blocks))
+    kept = [block[:, :shared].to(blocks[0].device) for block in blocks]
+    if shared == width:
+        return kept
+    return [functional.pad(block, (0, width - shared), value=-math.inf) for block in kept]

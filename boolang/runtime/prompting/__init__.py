@@ -1,1 +1,0 @@
-"""A program made ready to run: its models and judges, and what each variant shows to them."""

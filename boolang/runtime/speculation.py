@@ -1,0 +1,159 @@
+"""Guesses at a sample's next tokens, so that one pass can check several.
+
+A guess only decides which logits are at hand. Each token is still drawn as it would have been.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate, cycle, islice
+
+from torch import Tensor
+
+from ..common.errors import BoolangError
+from .model import Read
+from .policy import Policy
+from .prompt import Prompt
+
+_CROWDED = 6  # rows in a step, from which on the weights' read is too small a part to save
+_MOST_GUESSES = 7
+_MOST_DRAFTS = 4  # each costs a pass of the draft model
+
+# A step costs as much as its rows and this many more, for reading the weights. That is what a
+# small model on a CPU shows. Where rows are cheaper, guesses only gain more.
+_FIXED_ROWS = 3.5
+_CAUTION = 0.97  # each further guess must promise a gain of some per cent, as odds can be wrong
+
+# How often the token after a match of 1, 2, ... tokens is the right one, and how often a draft is.
+_USUAL_HITS = (0.2, 0.42, 0.6, 0.7, 0.85, 0.9, 0.92, 0.96)
+_USUAL_DRAFT_HITS = 0.7
+_LEARNING_RATE = 0.3
+
+
+def can_speculate(prompt: Prompt, is_asked: bool) -> bool:
+    """Whether checking a guess costs about a row, and taking it back costs nothing."""
+    backends = [model.backend for model in prompt.views.by_model]
+    return (
+        all(backend.caches_prefixes and backend.shares_prefixes for backend in backends)
+        and (is_asked or all(backend.full_precision for backend in backends))
+        and not prompt.has_judges
+        and not any(view.last for view in prompt.views)
+    )
+
+
+class _Luck:
+    """How much likelier than usual this sample's guesses have been to be right, as log-odds."""
+
+    def __init__(self) -> None:
+        self._shift = 0.0
+
+    def chance(self, usual: float) -> float:
+        return usual / (usual + (1 - usual) * math.exp(-self._shift))
+
+    def note(self, usual: float, is_hit: bool) -> None:
+        self._shift += _LEARNING_RATE * (is_hit - self.chance(usual))
+
+
+class _Lookup:
+    """Finds the text's ending earlier in the text. Tokens are kept as characters, for `rfind`."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._text = "".join(map(chr, tokens))
+        self._luck = _Luck()
+        self._length = self._end = 0
+
+    def push(self, token: int) -> None:
+        # It learns from every step, also from those at which a guess was not worth its rows.
+        if self._length:
+            self._luck.note(_USUAL_HITS[self._length - 1], self._text[self._end] == chr(token))
+        self._text = text = self._text + chr(token)
+        if self._length == len(_USUAL_HITS) and text[self._end] == text[-1]:
+            self._end += 1
+            return
+        longest = min(self._length + 1, len(_USUAL_HITS)) if self._length else len(_USUAL_HITS)
+        for length in range(longest, 0, -1):
+            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+                self._length, self._end = length, start + length
+                return
+        self._length = 0
+
+    def chances(self, most: int) -> list[float]:
+        """For each token after the match, the chance that it is right if those before it are."""
+        lengths = range(self._length, self._length + most) if self._length else ()
+        return [
+            self._luck.chance(_USUAL_HITS[min(length, len(_USUAL_HITS)) - 1]) for length in lengths
+        ]
+
+    def guesses(self, count: int) -> list[int]:
+        following = self._text[self._end : self._end + count]
+        return [ord(token) for token in islice(cycle(following), count)]  # a near match is a loop
+
+
+def _worthwhile(chances: Sequence[float], crowd: int) -> int:
+    """The number of guesses that gives the most tokens for a step's cost."""
+    tokens = accumulate(accumulate(chances, operator.mul), initial=1.0)
+    rates = [
+        count / (_FIXED_ROWS + crowd * (1 + n)) * _CAUTION**n for n, count in enumerate(tokens)
+    ]
+    return rates.index(max(rates))
+
+
+class Speculator:
+    """One sample's guesses: looked up in its text, or else drawn from a draft model."""
+
+    def __init__(
+        self, prompt: Prompt, draft: Prompt | None, policy: Policy, key: Callable[[int], str]
+    ) -> None:
+        self._draft, self._policy, self._key = draft, policy, key
+        self._rows = min(model.backend.max_rows for model in prompt.views.by_model)
+        models = [*prompt.views.by_model, *(draft.views.by_model if draft else ())]
+        self._vocabulary = min(model.tokenizer.size for model in models)
+        self._lookup = _Lookup(prompt.first.tokens)
+        self._draft_luck = _Luck()
+        self._drafts_wanted = 0
+        self.guesses: list[int] = []
+
+    @property
+    def is_drafting(self) -> bool:
+        return len(self.guesses) < self._drafts_wanted
+
+    def plan(self, written: int, room: int, crowd: int) -> None:
+        """Settle the guesses, or how many to draft, for a step of `crowd` rows."""
+        if self._drafts_wanted:
+            return
+        most = min(_MOST_GUESSES, room, self._rows // crowd - 1) if crowd < _CROWDED else 0
+        guesses = self._lookup.guesses(_worthwhile(self._lookup.chances(most), crowd))
+        self.guesses = guesses if max(guesses, default=0) < self._vocabulary else []
+        if self._draft and not self.guesses:
+            most = int(min(most, _MOST_DRAFTS, self._draft.room - written))
+            chances = [self._draft_luck.chance(_USUAL_DRAFT_HITS)] * most
+            # One at least, or the odds could never mend.
+            self._drafts_wanted = max(_worthwhile(chances, crowd), most > 0)
+
+    def draft_reads(self, output: list[int]) -> list[Read]:
+        assert self._draft
+        return self._draft.views.reads(output + self.guesses)
+
+    def take_draft(self, logits: Sequence[Tensor], output: list[int]) -> None:
+        """The draft draws with the real draw's noise, so it agrees as often as it can."""
+        assert self._draft
+        so_far = output + self.guesses
+        try:
+            registers = self._draft.registers(self._draft.logprobs(logits))
+            self.guesses.append(
+                self._policy.choose(registers, self._key(len(so_far)), output=so_far)
+            )
+        except BoolangError:  # the real model may well have a token where the draft has none
+            self._drafts_wanted = -1
+
+    def confirm(self, token: int) -> bool:
+        """Take the real token. Returns whether it was guessed, so that the next logits hold."""
+        self._lookup.push(token)
+        is_hit = self.guesses[:1] == [token]
+        if self._drafts_wanted and self.guesses:
+            self._draft_luck.note(_USUAL_DRAFT_HITS, is_hit)
+        if is_hit:
+            del self.guesses[0]
+        else:
+            self.guesses, self._drafts_wanted = [], 0
+        return is_hit

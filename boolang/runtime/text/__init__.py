@@ -1,1 +1,0 @@
-"""Text to tokens and back: templates, streamed characters, reasoning, stops and bans."""
