@@ -30,11 +30,11 @@ CANDIDATES = [rf"\(context)~{negative}\:{w}" for negative in NEGATIVES for w in 
 
 
 def run(vm, passages, extra, results, log):
-    """Add the outcomes of the seven formulas and the extra trials, for passages not yet done."""
+    """Add the outcomes of the seven formulas and the extra conditions, for passages not yet done."""
     keys = [(f.source, mode) for mode in lambada.MODES for f in lambada.FORMULAS.values()] + extra
-    trials = [lambada.Trial(boolang.compile(source), mode) for source, mode in keys]
+    conditions = [lambada.Condition(boolang.compile(source), mode) for source, mode in keys]
     todo = passages[len(results) :]
-    for outcomes in tqdm(lambada.evaluate(vm, todo, trials), total=len(todo), disable=None):
+    for outcomes in tqdm(lambada.evaluate(vm, todo, conditions), total=len(todo), disable=None):
         results.append(
             {f"{m} {source}": ok for (source, m), ok in zip(keys, outcomes, strict=True)}
         )
@@ -49,13 +49,15 @@ def accuracy(results, key):
 
 def print_cost(passages):
     vm = endless_vm(DEFAULT_MODEL)
-    trials = [lambada.Trial(formula.program, "token") for formula in lambada.FORMULAS.values()]
+    conditions = [
+        lambada.Condition(formula.program, "token") for formula in lambada.FORMULAS.values()
+    ]
 
-    def cost(trials):
+    def cost(conditions):
         forget(vm)
-        return seconds(lambda: list(lambada.evaluate(vm, passages, trials)))
+        return seconds(lambda: list(lambada.evaluate(vm, passages, conditions)))
 
-    times = in_turn({"one": lambda: cost(trials[:1]), "all": lambda: cost(trials)}, 1)
+    times = in_turn({"one": lambda: cost(conditions[:1]), "all": lambda: cost(conditions)}, 1)
     print_ratio("all seven formulas / the baseline alone", times, "all", "one")
 
 

@@ -19,7 +19,7 @@ from .common.errors import (
     ModelError,
     OptionError,
 )
-from .common.files import Path, open_file
+from .common.files import FilePath, open_file
 from .common.limits import MAX_VARIANTS
 from .compiler import Compiled, compile_source
 from .lexer import escape
@@ -98,7 +98,7 @@ def compile(source: str, dialect: str | None = None, max_variants: int = MAX_VAR
     return _warned(compile_source(source, dialect, max_variants))
 
 
-def load(path: Path, dialect: str | None = None, max_variants: int = MAX_VARIANTS) -> Program:
+def load(path: FilePath, dialect: str | None = None, max_variants: int = MAX_VARIANTS) -> Program:
     """The program in a `.bool` or `.boolc` file."""
     with open_file(path) as stream:
         return _warned(read_program(stream, os.fspath(path), dialect, max_variants))

@@ -20,6 +20,7 @@ from .common.terms import (
     Role,
     check_dialect,
     is_weight,
+    special_characters,
 )
 from .syntax.directives import FORMS, read_directive
 from .syntax.header_text import OPENING
@@ -37,15 +38,10 @@ class Token(NamedTuple):
     span: Span
 
 
-def special_characters(dialect: str) -> str:
-    """The characters that need a backslash to be text, ready for a regex class."""
-    return re.escape("\\{}" + "".join(DIALECTS[dialect]))
-
-
 def escape(text: str, dialect: str = DEFAULT_DIALECT) -> str:
     """Source that means exactly this text."""
     check_dialect(dialect)
-    source = re.sub(f"[{special_characters(dialect)}]", r"\\\g<0>", text)
+    source = re.sub(f"[{re.escape(special_characters(dialect))}]", r"\\\g<0>", text)
     # An empty group shields what would be read as a header or dropped from a file's ends.
     if text.startswith(BOM) or OPENING.match(text):
         source = "{}" + source
@@ -65,7 +61,7 @@ class _Rules:
 
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
-        special = special_characters(dialect)
+        special = re.escape(special_characters(dialect))
         self.t_TEXT = rf"(?:[^{special}]++|\\[{special}])++"
         for kind in ("OR", "AND", "NOT"):
             symbols = [symbol for symbol in DIALECTS[dialect] if _OPERATOR_TOKENS[symbol] == kind]

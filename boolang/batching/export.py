@@ -9,9 +9,9 @@ from typing import Any
 
 from ..common.display import to_json
 from ..common.errors import OptionError
+from ..common.files import replacing
 from .columns import column_key
 from .runner import Record, winner
-from .writing import replacing
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 

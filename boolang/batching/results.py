@@ -11,8 +11,9 @@ from typing import IO, Any
 
 from ..common.display import listed, to_json
 from ..common.errors import BoolangError
+from ..common.files import opening, writing
 from .runner import Record
-from .writing import CARRIES_ON, closing_quietly, opening, writing
+from .writing import CARRIES_ON, closing_quietly
 
 VERSION = 1
 

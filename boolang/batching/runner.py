@@ -7,14 +7,14 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ..bytecode.binding import Params
+from ..bytecode.conversation import BLANK, with_prompt
 from ..bytecode.program import Program
 from ..common.display import excerpt
-from ..common.errors import BoolangError, BoolangWarning, OptionError
+from ..common.errors import BoolangError, BoolangWarning, ModelError, OptionError
 from .plan import BatchPlan, Filling, row_seed
 
 if TYPE_CHECKING:
-    from ..runtime.job import Job
-    from ..vm import VM
+    from ..vm import VM, Job
 
 Record = dict[str, Any]
 Records = Generator[Record, None, None]
@@ -103,10 +103,8 @@ class Runner:
             for job in self._vm.run(jobs()):
                 yield from _take(refused)
                 record, result = running.pop(job)
-                if isinstance(job.error, BoolangError):
-                    yield record | {"error": job.error.message}
-                elif job.error:
-                    raise job.error
+                if job.error:
+                    yield record | {"error": row_error(self._vm, job.error)}
                 else:
                     yield record | result()
             yield from _take(refused)
@@ -153,6 +151,15 @@ class Runner:
             return {"scores": scores, "winner": winner(typed, logprobs)}
 
         return job, result
+
+
+def row_error(vm: "VM", error: Exception) -> str:
+    """The message for a row's record. If the model now fails on any prompt, the error is raised."""
+    if not isinstance(error, BoolangError) or isinstance(error, ModelError):
+        (probe,) = vm.run([vm.prepare(*with_prompt(BLANK, "a"), max_tokens=1)])
+        if probe.error:
+            raise error
+    return error.message if isinstance(error, BoolangError) else f"{type(error).__name__}: {error}"
 
 
 def winner(texts: Sequence[str], scores: Sequence[float | None]) -> str | None:

@@ -1,17 +1,60 @@
-"""The names by which a program calls its other models. Checking them loads nothing."""
+"""One call's program, values and options, checked once. Making one needs no model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..common.display import brief
 from ..common.errors import BoolangWarning, OptionError, did_you_mean
-from ..common.terms import Param, Role
-from .program import Program
+from ..common.options import Options, resolve_options
+from .binding import Params
+from .conversation import Messages, with_messages
+from .program import Program, check_program
+
+
+@dataclass(frozen=True)
+class Request:
+    program: Program
+    params: Params = field(default_factory=dict)
+    options: Options = Options()
+    given: Collection[str] = ()
+    """The options that the caller set. One that has no effect gets a warning."""
+    logprobs: int | None = None
+    explain: bool = False
+    logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
+    token_ids: Sequence[int] | None = None
+    """A prompt of tokens, in place of the text of a program of one variant."""
+    grammar: str | None = None
+    """A constraint in llguidance's Lark, in place of the options' own."""
+    warnings: Sequence[BoolangWarning] = ()
+    """Those found on the way here, which the job passes on."""
+
+    def __post_init__(self) -> None:
+        if self.logprobs is not None and (type(self.logprobs) is not int or self.logprobs < 0):
+            message = f"logprobs must be a whole number, 0 or more, not {brief(self.logprobs)}"
+            raise OptionError(message)
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        params: Params | None,
+        messages: Messages | None,
+        options: Mapping[str, Any],
+        **fields: Any,
+    ) -> "Request":
+        """With the messages put into the program, and the options over those of its header."""
+        check_program(program)
+        resolved = resolve_options(program.header.options, options)
+        texts: Params = {}
+        if messages is not None:
+            program, texts = with_messages(program, messages)
+        given = [name for name, value in options.items() if value is not None]
+        return cls(program, {**(params or {}), **texts}, resolved, given, **fields)
 
 
 def check_bound(program: Program, given: Collection[str], trusts_header: bool = True) -> None:
-    """Refuse a name that is bound neither among those given nor by the program's header."""
+    """Refuse a model's name that is bound neither among those given nor by the header."""
     bound = [*given, *(program.header.models if trusts_header else ())]
     for name in (*program.model_names, *program.judge_names):
         if name in bound:
@@ -23,45 +66,3 @@ def check_bound(program: Program, given: Collection[str], trusts_header: bool = 
         )
         message = f"no model is bound to the name {name}"
         raise OptionError(message, hint=did_you_mean(name, bound) or remedy)
-
-
-if TYPE_CHECKING:
-    from ..runtime.generation import GenerationJob
-    from ..vm import VM
-
-
-@dataclass(frozen=True)
-class Order:
-    """The arguments of one `VM.prepare`, and what the compiler had to say."""
-
-    program: Program
-    params: Mapping[str, str] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    warnings: Sequence[BoolangWarning] = ()
-    ids: Sequence[int] | None = None
-    """A prompt of tokens, which stands in for the program."""
-    grammar: str | None = None
-    """A constraint in llguidance's Lark, which stands in for the options' own."""
-    is_baseline: bool = False
-    """It runs only to be compared with another, whose options it shares, so it gives no warning."""
-
-    @property
-    def characters(self) -> int:
-        """The size of all variants with their values filled in, found without filling them."""
-        values = {**self.program.header.params, **self.params}
-
-        def size(part: object) -> int:
-            if isinstance(part, Param):
-                return len(values.get(part.name, ""))
-            return len(str(part)) + (len(part.details or "") if isinstance(part, Role) else 0)
-
-        given_to_each = len(str(self.options.get("template_args") or ""))
-        loads = self.program.loads
-        return sum(map(size, chain.from_iterable(loads))) + given_to_each * len(loads)
-
-    def prepare(self, vm: "VM") -> "GenerationJob":
-        if self.ids is not None:
-            return vm._prepare_ids(self.ids, **self.options)
-        if self.grammar is not None:
-            return vm._prepare_grammar(self.program, self.params, self.grammar, **self.options)
-        return vm.prepare(self.program, self.params, **self.options)

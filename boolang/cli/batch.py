@@ -17,10 +17,11 @@ from ..batching.plan import BatchPlan
 from ..batching.results import Results, Tally, open_results
 from ..batching.runner import Numbered, Records, Runner, pending
 from ..batching.tables import read_table
-from ..batching.writing import CARRIES_ON, scratch_file, writing
+from ..batching.writing import CARRIES_ON, scratch_file
 from ..bytecode.binding import Params
 from ..common.display import to_json
 from ..common.errors import BoolangError
+from ..common.files import writing
 from ..common.options import RULES
 from .common import (
     ModelChoice,
@@ -42,7 +43,7 @@ from .table_common import (
     warn_if_named_as_a_table,
 )
 
-Engine = Callable[[Numbered, int | None], Records]
+RowRunner = Callable[[Numbered, int | None], Records]
 
 
 @click.command("batch")
@@ -181,7 +182,7 @@ class _Table:
 
 
 def _run(
-    engine: Engine, table: _Table, results: Results | None, path: Path | None, prints: bool
+    engine: RowRunner, table: _Table, results: Results | None, path: Path | None, prints: bool
 ) -> Tally:
     tally = results.tally if results else Tally()
     total, done = table.count, tally.rows

@@ -3,8 +3,9 @@ from pathlib import Path
 import click
 
 from ..bytecode.boolc import check_marks
+from ..common.files import write_file
 from .common import ProgramSource, program_options, warn_without_running
-from .output import check_output_path, report, write_file
+from .output import check_output_path, report
 
 
 @click.command("compile")

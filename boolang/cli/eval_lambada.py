@@ -58,8 +58,8 @@ def command(
         raise OptionError(f"--skip {skip} leaves no passages")
     vm = model.load_for_all(list(own.values()))
 
-    trials = [lambada.Trial(program, mode) for program in programs.values()]
-    outcomes = lambada.evaluate(vm, passages, trials)
+    conditions = [lambada.Condition(program, mode) for program in programs.values()]
+    outcomes = lambada.evaluate(vm, passages, conditions)
     with progress_bar(len(passages), "passage", iterable=outcomes) as bar:
         totals = [sum(column) for column in zip(*bar, strict=True)]
 

@@ -5,6 +5,7 @@ import click
 
 from ..bytecode.binding import Params
 from ..common.display import to_json
+from ..common.files import write_file
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -15,7 +16,7 @@ from .common import (
     run_options,
     scoring_model_options,
 )
-from .output import check_output_path, console, echo, echo_json, report, write_file
+from .output import check_output_path, console, echo, echo_json, report
 from .samples import shortfall
 
 if TYPE_CHECKING:

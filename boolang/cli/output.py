@@ -61,13 +61,6 @@ def echo_table(
     console().print(table)
 
 
-def write_file(path: Path, text: str) -> None:
-    from ..batching.writing import opening
-
-    with opening(path):
-        path.write_text(text, encoding="utf-8", newline="\n")
-
-
 def check_output_path(path: Path, *inputs: str | None) -> None:
     """Refuse, before any work is done, a path that cannot be written or that is an input."""
     if not path.parent.is_dir():

@@ -25,8 +25,7 @@ from .output import console, echo_json, progress_bar, report
 from .samples import SamplePrinter, first_variant, sample_record, shortfall
 
 if TYPE_CHECKING:
-    from ..runtime.generation import Piece
-    from ..vm import VM
+    from ..vm import VM, Piece
 
 
 @click.command("run")

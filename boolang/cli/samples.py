@@ -12,7 +12,7 @@ from ..common.options import CONSTRAINTS
 from .output import echo
 
 if TYPE_CHECKING:
-    from ..runtime.generation import Piece
+    from ..vm import Piece
 
 
 class SamplePrinter:

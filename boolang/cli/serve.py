@@ -13,7 +13,7 @@ import click
 
 from ..bytecode.conversation import INPUT, with_prompt
 from ..bytecode.program import Program, bind
-from ..bytecode.request import Order, check_bound
+from ..bytecode.request import check_bound
 from ..common.display import listed, printable
 from ..common.errors import BoolangError, BoolangWarning, OptionError, require
 from ..common.grammar import grammar_of
@@ -90,7 +90,6 @@ def command(
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         require(module, "serve")
     from ..server.access import ANY, Access
-    from ..server.catalogue import Catalogue, load_aliases
 
     access = Access.of(api_key, allow_host, allow_origin)
     programs = _load_files(files, params, limits)
@@ -110,14 +109,14 @@ def command(
 
     with _listen(host, port) as listener:
         vm = model.load()
+        from ..server.app import Server
+        from ..server.catalogue import Catalogue, load_aliases
+
         with loading(listed(model.models)) if model.models else nullcontext():
             aliases = load_aliases(vm, model.models, programs.values())
-        from ..server.app import Server
-
         for file, program in zip(files, programs.values(), strict=True):
-            trial = _trial(program)
             with _in_file(file):
-                vm.prepare(trial.program, trial.params, max_tokens=1)
+                vm.prepare(*_smallest_request(program), max_tokens=1)
         catalogue = Catalogue(name, programs, limits, aliases)
         server = Server(vm, catalogue, listener, access)
         if not server.loopback_only and api_key is None:
@@ -141,30 +140,29 @@ def _load_files(
     for file in files:
         if (name := Path(file).stem) in programs:
             raise OptionError(f"two files would both be the model {name}", hint="rename one")
-        program, slips = load_file(file, None, limits.max_variants)
+        program, found = load_file(file, None, limits.max_variants)
         header = dataclasses.replace(program.header, params={**program.header.params, **params})
         programs[name] = program = dataclasses.replace(program, header=header)
         if unset := [p for p in program.parameters if p not in (INPUT.name, *header.params)]:
             message = f"{file}: every request must give {listed(unset)} in params"
-            slips.append(BoolangWarning(message, hint=f"--set {unset[0]}=VALUE gives a default"))
+            found.append(BoolangWarning(message, hint=f"--set {unset[0]}=VALUE gives a default"))
         with _in_file(file):
             limits.check_option("max_tokens", header.options.get("max_tokens", 0))
             grammar_of(resolve_options(header.options))
-            trial = _trial(program)
-            bind(trial.program, trial.params)
-        for slip in slips:
-            warnings.warn(slip, stacklevel=1)
+            bind(*_smallest_request(program))
+        for warning in found:
+            warnings.warn(warning, stacklevel=1)
     used = {name for program in programs.values() for name in program.parameters}
     if unused := [name for name in params if name not in used - {INPUT.name}]:
         raise OptionError(f"no served file has a parameter {unused[0]} to set")
     return programs
 
 
-def _trial(program: Program) -> Order:
-    """The least request for a file, so that one which can never run is refused at the start."""
-    order = Order(*with_prompt(program, "Hello"))
-    unset = [name for name in order.program.parameters if name not in program.header.params]
-    return Order(order.program, {**dict.fromkeys(unset, "1"), **order.params})
+def _smallest_request(program: Program) -> tuple[Program, dict[str, str]]:
+    """It is tried at the start, so that a file which can never run is refused."""
+    filled, params = with_prompt(program, "Hello")
+    unset = [name for name in filled.parameters if name not in program.header.params]
+    return filled, {**dict.fromkeys(unset, "1"), **params}
 
 
 @contextmanager

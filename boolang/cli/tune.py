@@ -10,9 +10,9 @@ import click
 from ..batching.identity import digest_of, identify
 from ..batching.results import open_results
 from ..batching.tables import read_table
-from ..batching.writing import replacing, writing
 from ..bytecode.binding import Params
 from ..common.errors import OptionError
+from ..common.files import replacing, writing
 from ..common.options import RULES
 from ..experiments.words_plot import check_plot_path
 from ..tuning.grid import Setting

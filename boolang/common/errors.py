@@ -74,6 +74,8 @@ class _Diagnostic(Exception):
 class BoolangError(_Diagnostic):
     """The base of every error that a user can cause."""
 
+    _option: str | None = None  # the option at fault, if it is one
+
 
 class CompileError(BoolangError):
     """The source is not a valid program."""

@@ -1,17 +1,22 @@
-"""Bytes and text from files, within a limit."""
+"""Reading files within a limit, and replacing them whole or not at all."""
 
+import codecs
 import contextlib
+import errno
 import io
 import os
-from typing import BinaryIO
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, BinaryIO
 
-from .errors import BoolangError, LimitError
+from .errors import BoolangError, LimitError, WriteError
 from .limits import MAX_TEXT_BYTES, MIB
 
-Path = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
 
 
-def open_file(path: Path) -> BinaryIO:
+def open_file(path: FilePath) -> BinaryIO:
     try:
         return open(path, "rb")
     except OSError as error:
@@ -45,7 +50,7 @@ def decode_text(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: FilePath) -> str:
     """A UTF-8 file's text, with plain newlines and none at the end."""
     with open_file(path) as stream:
         return read_stream(stream, os.fspath(path))
@@ -53,3 +58,60 @@ def read_text(path: Path) -> str:
 
 def read_stream(stream: BinaryIO, name: str) -> str:
     return decode_text(read_bytes(stream, name, MAX_TEXT_BYTES), name).rstrip("\n")
+
+
+@contextlib.contextmanager
+def writing(name: object, hint: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write {name}: {error.strerror}", hint=hint) from None
+
+
+@contextlib.contextmanager
+def opening(name: object) -> Iterator[None]:
+    """A file that cannot be made is bad input, unless the disk is full."""
+    try:
+        yield
+    except OSError as error:
+        kind = WriteError if error.errno in (errno.ENOSPC, errno.EDQUOT) else BoolangError
+        raise kind(f"cannot write {name}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def replacing_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of the one at the path once it is whole."""
+    if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
+        with opening(path), path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    draft = target.with_name(f".boolang-{secrets.token_hex(6)}")
+    with opening(path):
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        file = draft.open("xb")
+    with writing(path):
+        try:
+            with file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
+    with replacing_bytes(path) as stream:
+        yield codecs.getwriter(encoding)(stream, "backslashreplace")  # type: ignore[misc]
+
+
+def write_file(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text)

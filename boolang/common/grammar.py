@@ -7,7 +7,7 @@ from typing import Any
 
 from .errors import LimitError, OptionError
 from .limits import MAX_CONSTRAINT_BYTES, MIB, byte_size
-from .options import Options, flag_name
+from .options import CONSTRAINTS, Options, about_option, flag_name
 
 # Chat models write worse JSON if they may not break lines. With no bound on whitespace, a strong
 # negative can have them write nothing else.
@@ -18,18 +18,24 @@ _ASCII_CLASSES = "dw"  # \d and \w, as in JavaScript and JSON Schema
 
 def grammar_of(options: Options) -> str | None:
     """The options' constraint in Lark's notation, checked, or None if they have none."""
+    name = next((name for name in CONSTRAINTS if getattr(options, name) not in (None, ())), None)
+    if name is None:
+        return None
+    with about_option(name):
+        return checked_grammar(_as_lark(options), name)
+
+
+def _as_lark(options: Options) -> str:
     if options.choices:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in options.choices)
-        return checked_grammar(f"start: CHOICE\nCHOICE: {' | '.join(literals)}", "choices")
+        return f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
     if options.regex is not None:
         from llguidance import regex_to_lark
 
         _check_text(options.regex, "regex")
         pattern = f"/{regex_to_lark(options.regex, _ASCII_CLASSES)}/" if options.regex else '""'
-        return checked_grammar(f"start: {pattern}", "regex")
-    if options.json_schema is not None:
-        return checked_grammar(f"start: {json_rule(options.json_schema)}", "json_schema")
-    return None
+        return f"start: {pattern}"
+    return f"start: {json_rule(options.json_schema or {})}"
 
 
 def json_rule(schema: Mapping[str, Any], is_strict: bool = True, is_compact: bool = False) -> str:

@@ -1,14 +1,15 @@
-"""The options of a run. This one table defines the arguments, the flags and the header keys."""
+"""The options of a run. This one table defines arguments, flags, header keys and request fields."""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from .display import brief, listed
-from .errors import OptionError, did_you_mean
+from .errors import BoolangError, OptionError, did_you_mean
 from .limits import has_too_many_digits
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -54,8 +55,12 @@ def _one_of(*words: str) -> Rule:
     return Rule(str, listed(words, "or"), words.__contains__, words)
 
 
-def _option(default: Any, rule: Rule, about: str) -> Any:
-    return field(default=default, metadata={"rule": rule, "about": about})
+def _option(
+    default: Any, rule: Rule, about: str, kind: str = "sampling", served: bool = True
+) -> Any:
+    """`kind` is what it shapes: the prompt, sampling or scoring. `served` makes a request field."""
+    metadata = {"rule": rule, "about": about, "kind": kind, "served": served and kind != "scoring"}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -84,63 +89,60 @@ class Options:
     speculate: bool | None = _option(
         None, _FLAG, "Check guessed tokens in one pass; on in float32."
     )
-    rule: str = _option("token", _one_of("token", "calibrated", "whole"), "The scoring rule.")
-    per: str | None = _option(None, _one_of("token", "char"), "Divide a score by its length.")
-    chat: bool = _option(False, _FLAG, "Treat a program without roles as the user's message.")
-    start_token: str | None = _option(None, _TEXT, "Start each variant with this token, or 'none'.")
-    template_args: Mapping[str, Any] | None = _option(None, _TABLE, "Values for the chat template.")
-    balance: bool | None = _option(None, _FLAG, "Make | an even mix, whatever its sides.")
-    judge_top_k: int = _option(32, _POSITIVE, "How many of the likeliest tokens a judge weighs.")
-    overlap: float = _option(0.25, _SHARE, "How much | discounts agreement (promptarray dialect).")
+    rule: str = _option(
+        "token", _one_of("token", "calibrated", "whole"), "The scoring rule.", "scoring"
+    )
+    per: str | None = _option(
+        None, _one_of("token", "char"), "Divide a score by its length.", "scoring"
+    )
+    chat: bool = _option(
+        False, _FLAG, "Treat a program without roles as the user's message.", "prompt", served=False
+    )
+    start_token: str | None = _option(
+        None, _TEXT, "Start each variant with this token, or 'none'.", "prompt", served=False
+    )
+    template_args: Mapping[str, Any] | None = _option(
+        None, _TABLE, "Values for the chat template.", "prompt", served=False
+    )
+    balance: bool | None = _option(None, _FLAG, "Make | an even mix, whatever its sides.", "prompt")
+    judge_top_k: int = _option(
+        32, _POSITIVE, "How many of the likeliest tokens a judge weighs.", "prompt"
+    )
+    overlap: float = _option(
+        0.25,
+        _SHARE,
+        "How much | discounts agreement (promptarray dialect).",
+        "prompt",
+        served=False,
+    )
 
 
-class PromptArguments(TypedDict, total=False):
-    """The options that shape a program's distribution. None stands for "not given"."""
-
-    chat: bool | None
-    start_token: str | None
-    template_args: Mapping[str, Any] | None
-    balance: bool | None
-    judge_top_k: int | None
-    overlap: float | None
-
-
-class ScoringArguments(PromptArguments, total=False):
-    rule: str | None
-    per: str | None
-
-
-class SamplingArguments(PromptArguments, total=False):
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    cutoff: float | None
-    calibrate: bool | None
-    ban: str | Sequence[str] | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[Any, float] | None
-    choices: Sequence[str] | None
-    regex: str | None
-    json_schema: Mapping[str, Any] | type | None
-    speculate: bool | None
+def _names(*kinds: str) -> tuple[str, ...]:
+    return tuple(option.name for option in fields(Options) if option.metadata["kind"] in kinds)
 
 
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Options)}
 
 # The options that each kind of job uses. Any other has no effect on it.
-PROMPT_OPTIONS = tuple(PromptArguments.__annotations__)
-SCORING_OPTIONS = tuple(ScoringArguments.__annotations__)
-GENERATION_OPTIONS = tuple(
-    name for name in RULES if name in PROMPT_OPTIONS or name not in SCORING_OPTIONS
-)
+PROMPT_OPTIONS = _names("prompt")
+SCORING_OPTIONS = _names("prompt", "scoring")
+GENERATION_OPTIONS = _names("prompt", "sampling")
+SERVED_OPTIONS = tuple(option.name for option in fields(Options) if option.metadata["served"])
 CONSTRAINTS = ("choices", "regex", "json_schema")
 
 
 def flag_name(name: str) -> str:
     return name.replace("_", "-")
+
+
+@contextmanager
+def about_option(name: str) -> Iterator[None]:
+    """Mark the errors raised inside as this option's, so that the server can name the field."""
+    try:
+        yield
+    except BoolangError as error:
+        error._option = name
+        raise
 
 
 def checked(name: str, value: Any) -> Any:
@@ -150,7 +152,8 @@ def checked(name: str, value: Any) -> Any:
     rule = RULES[name]
     converted = _convert(value, rule.kind)
     if converted is None or not rule.accepts(converted):
-        raise OptionError(f"{flag_name(name)} must be {rule.description}, not {brief(value)}")
+        with about_option(name):
+            raise OptionError(f"{flag_name(name)} must be {rule.description}, not {brief(value)}")
     return converted
 
 

@@ -108,6 +108,11 @@ _SYMBOLS = {op: symbol for ops in DIALECTS.values() for symbol, op in ops.items(
 _SYMBOLS |= {Op.MIX: "|", Op.DIVIDE: "~", Op.AUTO: "~"}
 
 
+def special_characters(dialect: str = DEFAULT_DIALECT) -> str:
+    """The characters that need a backslash to be text."""
+    return "\\{}" + "".join(DIALECTS[dialect])
+
+
 def number_in(text: str) -> float:
     """A parameter's value as a number, or NaN."""
     try:

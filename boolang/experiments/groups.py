@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from ..runtime.job import Job
-    from ..vm import VM
+    from ..vm import VM, Job
 
 Key = TypeVar("Key")
 AnyJob = TypeVar("AnyJob", bound="Job")

@@ -15,8 +15,7 @@ from .groups import run_groups, succeeded
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..runtime.generation import GenerationJob
-    from ..vm import VM
+    from ..vm import VM, GenerationJob
 
 MODES = ("token", "word")
 PARAMETERS = ("context", "sentence", "phrase", "word")
@@ -47,7 +46,7 @@ _PLAIN_PUNCTUATION = str.maketrans("\n“”‘’", " \"\"''")
 _LONGEST_WORD = 10  # tokens
 
 
-class Trial(NamedTuple):
+class Condition(NamedTuple):
     program: Program
     mode: str
 
@@ -86,24 +85,28 @@ def ask(vm: "VM", passage: str, mode: str) -> Question:
     return Question(last_parts(passage[:cut]), passage[cut:])
 
 
-def evaluate(vm: "VM", passages: Iterable[str], trials: Sequence[Trial]) -> Iterator[list[bool]]:
-    """For each passage in order, whether each trial got it right.
+def evaluate(
+    vm: "VM", passages: Iterable[str], conditions: Sequence[Condition]
+) -> Iterator[list[bool]]:
+    """For each passage in order, whether each condition got it right.
 
-    A passage's trials run together, so its context is computed once.
+    A passage's conditions run together, so its context is computed once.
     """
-    for program, mode in trials:
+    for program, mode in conditions:
         check_program(program)
         if mode not in MODES:
             raise OptionError(f"mode must be {listed(MODES, 'or')}, not {mode!r}")
     rules = _WordRules(vm)
 
     def prepare(number: int, passage: str) -> tuple[list[str], list["GenerationJob"]]:
-        questions = {mode: ask(vm, passage, mode) for mode in {trial.mode for trial in trials}}
+        questions = {
+            mode: ask(vm, passage, mode) for mode in {condition.mode for condition in conditions}
+        }
         try:
-            jobs = [vm.prepare(p, questions[m].params, **rules.options(m)) for p, m in trials]
+            jobs = [vm.prepare(p, questions[m].params, **rules.options(m)) for p, m in conditions]
         except BoolangError as error:
             raise type(error)(f"passage {number}: {error.message}", hint=error.hint) from None
-        return [questions[trial.mode].answer for trial in trials], jobs
+        return [questions[condition.mode].answer for condition in conditions], jobs
 
     for answers, jobs in run_groups(vm, starmap(prepare, enumerate(passages, 1))):
         guesses = [succeeded(job).completions[0].text for job in jobs]

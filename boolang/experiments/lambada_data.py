@@ -3,7 +3,7 @@
 import json
 
 from ..common.errors import BoolangError, require
-from ..common.files import Path, read_text
+from ..common.files import FilePath, read_text
 
 URL = "https://openaipublic.blob.core.windows.net/gpt-2/data/lambada_test.jsonl"
 SHA256 = "4aa8d02cd17c719165fc8a7887fddd641f43fcafa4b1c806ca8abc31fabdb226"
@@ -21,7 +21,7 @@ def download() -> str:
         raise BoolangError(f"cannot download {URL}: {what}", hint=hint) from error
 
 
-def read_passages(path: Path) -> list[str]:
+def read_passages(path: FilePath) -> list[str]:
     """The `text` of each line of a JSONL file."""
     passages = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):

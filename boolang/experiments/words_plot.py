@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import OptionError, require
+from ..common.files import replacing_bytes
 from .words import Count
 
 
@@ -34,7 +35,8 @@ def plot_counts(groups: Sequence[Sequence[Count]], path: Path) -> None:
     )
     panels[0].set_yticks(range(len(names)), names, parse_math=False)
     panels[0].invert_yaxis()
-    figure.savefig(path)
+    with replacing_bytes(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or None)
 
 
 def _bars(panel: Any, lengths: Sequence[float], title: str, unit: str) -> None:

@@ -164,7 +164,7 @@ def _the_text(program: Program, text: str | None, params: Params | None) -> str:
     return text
 
 
-class _Slot(NamedTuple):
+class _Blank(NamedTuple):
     """A picked word, as one token of the text that the model reads."""
 
     word: int
@@ -197,23 +197,25 @@ class _Draft:
         self._lead = " " if text_of(request.frames[0][0]).endswith(" ") else ""
 
     def revise(self, number: int) -> Pass:
-        tokens, slots = self._hidden(random.Random(f"{self._request.seed}/{number}"))
+        tokens, blanks = self._hidden(random.Random(f"{self._request.seed}/{number}"))
         most = max(1, MAX_PREDICTIONS // len(self._frames))
         changes = []
-        for seen, members in windows([slot.place for slot in slots], len(tokens), self._room, most):
-            places = [slot.place - seen.start for slot in slots[members]]
+        for seen, members in windows(
+            [blank.place for blank in blanks], len(tokens), self._room, most
+        ):
+            places = [blank.place - seen.start for blank in blanks[members]]
             registers = self._model.predict(
                 [before + tokens[seen] + after for before, after in self._frames],
                 [[len(before) + place for place in places] for before, _ in self._frames],
             )
-            for index, slot in enumerate(slots[members]):
-                key = f"{self._request.seed}/{number}/{slot.word}"
-                token = self._choose([register[index] for register in registers], slot, key)
-                tokens[slot.place] = token  # the next window reads it
-                new = self._vocabulary.word(token, self._originals[slot.word])
-                if new != self._words[slot.word]:
-                    changes.append(Change(slot.word, self._words[slot.word], new))
-                    self._words[slot.word] = new
+            for index, blank in enumerate(blanks[members]):
+                key = f"{self._request.seed}/{number}/{blank.word}"
+                token = self._choose([register[index] for register in registers], blank, key)
+                tokens[blank.place] = token  # the next window reads it
+                new = self._vocabulary.word(token, self._originals[blank.word])
+                if new != self._words[blank.word]:
+                    changes.append(Change(blank.word, self._words[blank.word], new))
+                    self._words[blank.word] = new
         return Pass(self._between(-1, len(self._words)), changes)
 
     def _between(self, first: int, last: int) -> str:
@@ -221,13 +223,13 @@ class _Draft:
         inner = range(first + 1, last)
         return "".join(self._gaps[i] + self._words[i] for i in inner) + self._gaps[last]
 
-    def _hidden(self, draw: random.Random) -> tuple[list[int], list[_Slot]]:
+    def _hidden(self, draw: random.Random) -> tuple[list[int], list[_Blank]]:
         """The text's tokens, with one for each picked word."""
         request, vocabulary, encode = self._request, self._vocabulary, self._encode_between
         free = [index for index, word in enumerate(self._words) if request.may_change(word)]
         picked = sorted(draw.sample(free, picked_count(len(free), request.rate)))
         tokens: list[int] = []
-        slots = []
+        blanks = []
         previous = -1
         for word in picked:
             spaced = vocabulary.is_spaced_after(as_read(self._gaps[word][-1:]) or self._lead)
@@ -238,10 +240,10 @@ class _Draft:
                 continue  # left in view, a word of several tokens has no one place to predict
             tokens += encode(previous, word)
             decoy = stranger if shown == [stranger] != own else None
-            slots.append(_Slot(word, len(tokens), spaced, decoy))
+            blanks.append(_Blank(word, len(tokens), spaced, decoy))
             tokens += shown
             previous = word
-        return tokens + encode(previous, len(self._words)), slots
+        return tokens + encode(previous, len(self._words)), blanks
 
     def _encode_between(self, first: int, last: int) -> list[int]:
         text, tokenizer = self._between(first, last), self._model.tokenizer
@@ -249,9 +251,9 @@ class _Draft:
             return tokenizer.encode(as_read(self._lead + text).rstrip(" "))
         return tokenizer.encode_after("a", as_read(text).rstrip(" "))
 
-    def _choose(self, registers: list[Tensor], slot: _Slot, key: str) -> int:
-        allowed = self._vocabulary.allowed(slot.spaced)
-        if slot.decoy is not None:
+    def _choose(self, registers: list[Tensor], blank: _Blank, key: str) -> int:
+        allowed = self._vocabulary.allowed(blank.spaced)
+        if blank.decoy is not None:
             allowed = allowed.clone()
-            allowed[slot.decoy] = False  # the model tends to believe a word that it can see
+            allowed[blank.decoy] = False  # the model tends to believe a word that it can see
         return self._request.policy.choose(registers, key, allowed=allowed)

@@ -1,6 +1,6 @@
 """Holds a sample to a grammar: at each step, the tokens that can still lead to a match."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ class ByteVocabulary:
         self.tokens = [data or b"<empty>" for data in token_bytes] + [b"<end>"]
         self.bos_token_id, self.eos_token_id = None, len(token_bytes)
         self.special_token_ids.append(self.eos_token_id)
+        self.starts_with_space = np.array([data[:1] == b" " for data in self.tokens])
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:
@@ -40,21 +41,32 @@ class ByteVocabulary:
 class Constraint:
     """One sample's place in the grammar."""
 
-    def __init__(self, matcher: LLMatcher, eos_ids: Collection[int]) -> None:
-        self._matcher, self._eos_ids = matcher, eos_ids
+    def __init__(
+        self, matchers: Sequence[LLMatcher], vocabulary: ByteVocabulary, eos_ids: Collection[int]
+    ) -> None:
+        """A second matcher takes over if the first token starts with a space."""
+        self._matchers, self._vocabulary, self._eos_ids = matchers, vocabulary, eos_ids
 
     @classmethod
     def compile(
-        cls, lark: str, vocabulary: ByteVocabulary, eos_ids: Collection[int], after_space: bool
+        cls, lark: str, vocabulary: ByteVocabulary, eos_ids: Collection[int], leads: Sequence[bool]
     ) -> "Constraint":
-        grammar = whole_grammar(lark, after_space)
-        matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise refusal("the constraint", matcher.get_error())
-        return cls(matcher, eos_ids)
+        """`leads` says, for each matcher, whether a space comes first that is not in the text."""
+        matchers = [
+            LLMatcher(vocabulary.compiled, whole_grammar(lark, lead), log_level=0, limits=_LIMITS)
+            for lead in leads
+        ]
+        if matchers[0].is_error():
+            raise refusal("the constraint", matchers[0].get_error())
+        return cls(matchers, vocabulary, eos_ids)
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._eos_ids)
+        copies = [matcher.deep_copy() for matcher in self._matchers]
+        return Constraint(copies, self._vocabulary, self._eos_ids)
+
+    @property
+    def _matcher(self) -> LLMatcher:
+        return self._matchers[0]
 
     @property
     def is_complete(self) -> bool:
@@ -63,13 +75,23 @@ class Constraint:
 
     def allowed(self) -> Tensor:
         """Whether each token may come next: [vocabulary], boolean."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        has_space = self._vocabulary.starts_with_space
+        allowed, *after_space = (
+            np.unpackbits(
+                np.frombuffer(matcher.compute_bitmask(), np.uint8),
+                count=len(has_space),
+                bitorder="little",
+            ).view(bool)
+            for matcher in self._matchers
+        )
         self._check()
-        allowed = np.unpackbits(bits, bitorder="little").view(bool)
+        if after_space:
+            allowed = np.where(has_space, after_space[0], allowed)
         allowed[[i for i in self._eos_ids if i < len(allowed)]] = self._matcher.is_accepting()
         return torch.from_numpy(allowed)
 
     def push(self, token: int) -> None:
+        self._matchers = [self._matchers[-1 if self._vocabulary.starts_with_space[token] else 0]]
         self._matcher.consume_token(token)
         self._check()
 

@@ -11,9 +11,11 @@ from ..backends.tokenizer import Tokenizer
 from ..bytecode.binding import Segment, Variant
 from ..common.errors import BoolangError, BoolangWarning, ModelError, OptionError
 from .chat_template import ChatTemplate, joined
-from .reasoning import find_markers
+from .reasoning import ReasoningSplitter, find_markers
 
-_STAND_INS = range(0x20000, 0x2A6D6)  # rare ideographs; `repr` would escape private-use characters
+_PLACEHOLDERS = range(
+    0x20000, 0x2A6D6
+)  # rare ideographs; `repr` would escape private-use characters
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -29,14 +31,16 @@ class Rendering(NamedTuple):
     any chat template, and neither the template nor the tokenizer takes it for a marker.
     """
 
-    disguised: str
+    escaped: str
     originals: dict[int, str]
     is_chat: bool
     warnings: Sequence[BoolangWarning] = ()
+    opens_reply: bool = False
+    """Whether it ends at the start of an assistant message."""
 
     @property
     def text(self) -> str:
-        return self.disguised.translate(self.originals) if self.originals else self.disguised
+        return self.escaped.translate(self.originals) if self.originals else self.escaped
 
 
 class Encoder:
@@ -49,29 +53,48 @@ class Encoder:
         return self.tokens(self.render(variant, chat), start_token)[0]
 
     def render(
-        self, variant: Variant, chat: bool, template_args: Mapping[str, Any] | None = None
+        self,
+        variant: Variant,
+        chat: bool,
+        template_args: Mapping[str, Any] | None = None,
+        skips_reasoning: bool = False,
     ) -> Rendering:
         texts = [message.text + (message.details or "") for message in variant]
         texts.append(json.dumps(template_args, ensure_ascii=False))
         for text in texts:
             check_unicode(text, "the prompt")
-        disguises = _Disguises(self._markers, texts)
+        escaper = _Escaper(self._markers, texts)
         if not chat:
-            return Rendering(disguises.message(variant[0].segments), disguises.originals, False)
+            return Rendering(escaper.message(variant[0].segments), escaper.originals, False)
         messages: list[dict[str, Any]] = []
         for message in variant:
-            role, content = message.role or "user", disguises.message(message.segments)
+            role, content = message.role or "user", escaper.message(message.segments)
             is_callers = message.details is not None
             if is_callers and role == "system" and messages and messages[-1]["role"] == role:
                 messages[-1]["content"] = joined(messages[-1]["content"], content)
             else:
-                details = disguises.value(json.loads(message.details or "{}"))
+                details = escaper.value(json.loads(message.details or "{}"))
                 messages.append({"role": role, "content": content, **details})
-        arguments = disguises.value(dict(template_args or {}))
-        text = self._template.render(messages, arguments)
-        return Rendering(
-            text, disguises.originals, True, self._template.warnings(messages, arguments)
-        )
+        arguments = escaper.value(dict(template_args or {}))
+        warnings = self._template.warnings(messages, arguments)
+        is_opened = messages[-1]["role"] != "assistant"
+        opens_reply = is_opened or not messages[-1]["content"]
+        if skips_reasoning and opens_reply and self.reasoning_markers:
+            # The template knows where an answer goes: it is where an assistant's message starts.
+            reply = [{"role": "assistant", "content": ""}] if is_opened else []
+            text = self._template.render([*messages, *reply], arguments)
+            text += self._reasoning_closer(text)
+        else:
+            text = self._template.render(messages, arguments)
+        return Rendering(text, escaper.originals, True, warnings, opens_reply)
+
+    def _reasoning_closer(self, text: str) -> str:
+        """What ends the reasoning, where a template opens it before every assistant message."""
+        markers = self.reasoning_markers
+        assert markers
+        turn = self.open_turn(Rendering(text, {}, True))
+        is_open = ReasoningSplitter(markers, self._tokenizer, turn).is_reasoning
+        return markers.closer + "\n\n" * turn.endswith("\n") if is_open else ""
 
     def tokens(self, rendering: Rendering, start_token: str | None) -> tuple[tuple[int, ...], int]:
         """The ids, and how many of them at the front are start tokens."""
@@ -97,11 +120,11 @@ class Encoder:
         markers = self.reasoning_markers
         if not markers:
             return ""
-        _, opener, rest = rendering.disguised.rpartition(markers.opener)
+        _, opener, rest = rendering.escaped.rpartition(markers.opener)
         if opener and set(self._markers.findall(rest)) <= set(markers.spellings):
             return opener + rest
         is_closed = rest.rstrip().endswith(markers.closer) and not markers.label_end
-        return markers.opener + markers.closer if is_closed else ""  # so some turn reasoning off
+        return markers.opener + markers.closer if is_closed else ""  # a template turned it off
 
     @cached_property
     def _added(self) -> list[str]:
@@ -134,10 +157,10 @@ class Encoder:
         """A tokenizer cuts its text at markers, so cutting there changes nothing."""
         tokenizer = self._tokenizer
         if not rendering.originals:
-            return tokenizer.encode(rendering.disguised, special=True)
+            return tokenizer.encode(rendering.escaped, special=True)
         ids: list[int] = []
         trusted = ""
-        for stretch in self._markers.split(rendering.disguised):
+        for stretch in self._markers.split(rendering.escaped):
             restored = stretch.translate(rendering.originals)
             if restored == stretch:
                 trusted += stretch
@@ -150,15 +173,15 @@ class Encoder:
         return ids + tokenizer.encode(trusted, special=True)
 
 
-class _Disguises:
+class _Escaper:
     def __init__(self, markers: re.Pattern[str], texts: Sequence[str]) -> None:
         self._markers = markers
         self._unused = _unused_characters(texts)
-        self._stand_ins: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
 
     @property
     def originals(self) -> dict[int, str]:
-        return {ord(stand_in): original for original, stand_in in self._stand_ins.items()}
+        return {ord(placeholder): original for original, placeholder in self._placeholders.items()}
 
     def message(self, segments: Sequence[Segment]) -> str:
         text = "".join(segment.text for segment in segments)
@@ -166,9 +189,9 @@ class _Disguises:
             return text
         characters = list(text)
         for place in places:
-            if characters[place] not in self._stand_ins:
-                self._stand_ins[characters[place]] = next(self._unused)
-            characters[place] = self._stand_ins[characters[place]]
+            if characters[place] not in self._placeholders:
+                self._placeholders[characters[place]] = next(self._unused)
+            characters[place] = self._placeholders[characters[place]]
         return "".join(characters)
 
     def value(self, value: Any) -> Any:
@@ -208,5 +231,5 @@ def _overlapping(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]
 
 def _unused_characters(texts: Sequence[str]) -> Iterator[str]:
     used = set().union(*texts)
-    yield from (char for char in map(chr, _STAND_INS) if char not in used)
-    raise BoolangError("the prompt uses every character that could stand in for a marker")
+    yield from (char for char in map(chr, _PLACEHOLDERS) if char not in used)
+    raise BoolangError("the prompt uses every character that could escape a marker")

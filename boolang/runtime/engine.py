@@ -1,40 +1,90 @@
-"""A VM's models and judges by name. Each loads when it is first used, and only once."""
+"""What is behind a VM: its models, and its scheduler. It turns a request into a job."""
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..backends.base import Backend
 from ..backends.registry import load_beside
-from ..bytecode.program import Program
-from ..bytecode.request import check_bound
+from ..bytecode.conversation import BLANK
+from ..bytecode.program import Program, bind
+from ..bytecode.request import Request, check_bound
 from ..common.display import brief
 from ..common.errors import ModelError, OptionError
+from ..common.grammar import checked_grammar, grammar_of
+from ..common.options import GENERATION_OPTIONS, PROMPT_OPTIONS, SCORING_OPTIONS
 from ..common.terms import NAME
+from .generation import GenerationJob
 from .judges import JudgeFunction
 from .model import Model
+from .prompt import Prompt
+from .scheduler import SharedScheduler
+from .scoring import Continuations, DistributionJob, EchoJob, Scoring, ScoringJob, check_token_ids
 
 ModelSource = str | os.PathLike[str] | Backend
 Loaded = TypeVar("Loaded")
 
 
-class Library:
+class Engine:
+    """The interface for boolang's own front ends. A named model loads once, when first used."""
+
     trusts_headers = True
     """Whether a program's own `[models]` table may have a model loaded."""
 
     def __init__(
         self,
-        main: Model,
-        main_source: ModelSource,
+        backend: Backend,
+        source: ModelSource,
         bound: Mapping[str, ModelSource | JudgeFunction],
+        draft: ModelSource | None,
         settings: Mapping[str, Any],
     ) -> None:
         """`settings` are the device, the dtype and the like, for whatever is loaded by name."""
-        self.main, self.bound, self._settings = main, dict(bound), settings
-        self._models = {_identity(main_source): main, _identity(main.backend): main}
+        self._main, self.bound, self._settings = Model(backend), dict(bound), settings
+        self._models = dict.fromkeys([_identity(source), _identity(backend)], self._main)
         self._judges: dict[object, JudgeFunction] = {}
         self._loading = threading.RLock()
+        self._draft = None if draft is None else self._model(draft, "the draft model")
+        if self._draft is self._main:
+            raise OptionError("a model cannot be its own draft", hint="choose a smaller one")
+        self.scheduler = SharedScheduler()
+
+    def generation(self, request: Request) -> GenerationJob:
+        prompt = self._prompt(request, GENERATION_OPTIONS)
+        if request.grammar is None:
+            return GenerationJob(prompt, grammar_of(request.options), self._draft)
+        return GenerationJob(prompt, checked_grammar(request.grammar, "the grammar"), self._draft)
+
+    def scoring(self, requests: Sequence[Request], continuations: Continuations) -> ScoringJob:
+        """Scores in `job.sweep` for requests that differ in nothing that changes a token."""
+        is_text = all(isinstance(continuation, str) for continuation in continuations)
+        prompt = self._prompt(requests[0], SCORING_OPTIONS, skips_reasoning=is_text)
+        others = [
+            Scoring(bind(each.program, each.params, each.options.balance).steps, each.options)
+            for each in requests[1:]
+        ]
+        return ScoringJob(prompt, continuations, others)
+
+    def distribution(self, request: Request) -> DistributionJob:
+        return DistributionJob(self._prompt(request, PROMPT_OPTIONS))
+
+    def echo(self, token_ids: Sequence[int], top_count: int) -> EchoJob:
+        """A job whose `pieces` are these tokens, with the plain model's log-probabilities."""
+        prompt = self._prompt(Request(BLANK, token_ids=token_ids[:1]), ())
+        return EchoJob(prompt, token_ids[1:], top_count)
+
+    def _prompt(
+        self, request: Request, usable: Collection[str], skips_reasoning: bool = False
+    ) -> Prompt:
+        if request.token_ids is not None:
+            if not check_token_ids(request.token_ids, self._main.tokenizer.size, "a prompt"):
+                raise OptionError("a prompt of token ids cannot be empty")
+            request = replace(request, program=BLANK, params={})
+        prompt = Prompt(request, self._main, *self.load(request.program), skips_reasoning)
+        prompt.warn_of_unused_options(usable)
+        return prompt
 
     def load(self, program: Program) -> tuple[dict[str, Model], dict[str, JudgeFunction]]:
         """The models and the judges that the program names."""
@@ -42,14 +92,14 @@ class Library:
         models = {name: self._named_model(name, program) for name in program.model_names}
         return models, {name: self._named_judge(name, program) for name in program.judge_names}
 
-    def model(self, source: ModelSource, label: str, **settings: Any) -> Model:
+    def _model(self, source: ModelSource, label: str, **settings: Any) -> Model:
         def load() -> Model:
             backend = source
             if not isinstance(backend, Backend):
                 name = os.fspath(backend)
                 loaded = [model.backend for model in self._models.values()]
                 backend = load_beside(loaded, name, **{**self._settings, **settings})
-            _check_same_tokens(self.main, model := Model(backend), label)
+            _check_same_tokens(self._main, model := Model(backend), label)
             return model
 
         return self._once(self._models, source, load)
@@ -59,7 +109,7 @@ class Library:
         if not isinstance(source, str | os.PathLike | Backend):
             hint = "a function can only be a judge; FunctionBackend makes a model of one"
             raise OptionError(f"{name} is used as a model, but is bound to a function", hint=hint)
-        return self.model(source, f"the model {name}", **settings)
+        return self._model(source, f"the model {name}", **settings)
 
     def _named_judge(self, name: str, program: Program) -> JudgeFunction:
         source, settings = self._source(name, program)

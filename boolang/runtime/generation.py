@@ -14,13 +14,14 @@ from ..common.errors import BoolangWarning, OptionError
 from ..explanation import TokenRecord
 from .job import Footprint, Job, Task
 from .judges import Candidates
-from .model import Model, Read
+from .model import Model, Query
 from .operators import Register
-from .policy import LogitsProcessor, Policy
+from .policy import Policy
 from .prompt import Prompt, View, Views
+from .reasoning import ReasoningSplitter
 from .speculation import Speculator, can_speculate
 from .tracer import Tracer
-from .transcript import Added, Transcript
+from .transcript import Added, StopFilter, Transcript
 
 if TYPE_CHECKING:
     from .constraints import Constraint
@@ -75,16 +76,7 @@ class Piece(str):
 
 
 class GenerationJob(Job):
-    def __init__(
-        self,
-        prompt: Prompt,
-        logits_processors: Sequence[LogitsProcessor] = (),
-        logprobs: int | None = None,
-        explain: bool = False,
-        *,
-        grammar: str | None = None,
-        draft: Model | None = None,
-    ) -> None:
+    def __init__(self, prompt: Prompt, grammar: str | None, draft: Model | None) -> None:
         options, steps = prompt.options, prompt.binding.steps
         if unknown := [i for i in options.logit_bias or () if int(i) >= prompt.tokenizer.size]:
             last = prompt.tokenizer.size - 1
@@ -102,12 +94,12 @@ class GenerationJob(Job):
             self._warnings.append(BoolangWarning(message, hint=hint))
 
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._policy = Policy(steps, options, logits_processors)
+        self._policy = Policy(steps, options, prompt.request.logits_processors)
         self._draft_policy = Policy(steps, options)
         self._reasoning_policy = Policy((), replace(options, cutoff=0.0, logit_bias=None))
         self._bans = ban_list(options.ban) if options.ban else None
         self._constraint = None if grammar is None else _compiled(grammar, prompt)
-        self._logprobs, self._explain = logprobs, explain
+        self._logprobs, self._explain = prompt.request.logprobs, prompt.request.explain
         self._pieces: deque[Piece] = deque()  # another thread may add to it
         self._finished: dict[int, Completion] = {}
 
@@ -129,9 +121,19 @@ def _compiled(grammar: str, prompt: Prompt) -> "Constraint":
     from .constraints import Constraint
 
     # At the start of a text, SentencePiece drops the space that it puts before every word.
-    tokenizer, at_start = prompt.tokenizer, Transcript(prompt).peek
-    after_space = any(tokenizer.spell(i) == " " + at_start(i) for i in tokenizer.encode("a a"))
-    return Constraint.compile(grammar, prompt.model.byte_vocabulary, prompt.eos_ids, after_space)
+    tokenizer, at_start = prompt.tokenizer, prompt.detokenizer().peek
+    drops_space = any(tokenizer.spell(i) == " " + at_start(i) for i in tokenizer.encode("a a"))
+    vocabulary, eos_ids = prompt.model.byte_vocabulary, prompt.eos_ids
+    # A reply may begin with either kind of token, and any other text only with the space.
+    leads = ([False, True] if prompt.starts_reply else [True]) if drops_space else [False]
+    return Constraint.compile(grammar, vocabulary, eos_ids, leads)
+
+
+def _transcript(prompt: Prompt) -> Transcript:
+    tokenizer, markers = prompt.tokenizer, prompt.first.model.encoder.reasoning_markers
+    splitter = ReasoningSplitter(markers, tokenizer, prompt.open_turn)
+    stops = StopFilter(prompt.options.stop, tokenizer.special_spellings)
+    return Transcript(prompt.detokenizer(), splitter, stops)
 
 
 class _Sample(Task):
@@ -141,7 +143,7 @@ class _Sample(Task):
         self.size = len(prompt.views)
         self._output: list[int] = []  # one list for all rows: a token is appended to every variant
         self._rows: dict[View, Row] = {}
-        self._transcript = Transcript(prompt)
+        self._transcript = _transcript(prompt)
         self._constraint = job._constraint and job._constraint.copy()
         self._speculator = None
         if job._speculates:
@@ -149,17 +151,17 @@ class _Sample(Task):
         if not job._token_limit:
             self._publish(self._piece(Added(), None, self._limit_reason()))
 
-    def reads(self, crowd: int) -> list[Read]:
+    def queries(self, batch_rows: int) -> list[Query]:
         views, output = self._prompt.views, self._output
         if speculator := self._speculator:
-            speculator.plan(len(output), self._job._token_limit - len(output) - 1, crowd)
+            speculator.plan(len(output), self._job._token_limit - len(output) - 1, batch_rows)
             if speculator.is_drafting or speculator.guesses:
                 self._rows = {}  # they are released once others have been read
             if speculator.is_drafting:
-                return speculator.draft_reads(output)
+                return speculator.draft_queries(output)
             if speculator.guesses:
-                return views.reads(output + speculator.guesses, len(speculator.guesses) + 1)
-        return views.reads(output, rows=self._rows)
+                return views.queries(output + speculator.guesses, len(speculator.guesses) + 1)
+        return views.queries(output, rows=self._rows)
 
     def advance(self, logits: Sequence[Tensor]) -> None:
         speculator = self._speculator
@@ -194,7 +196,7 @@ class _Sample(Task):
                 self._key(len(self._output)),
                 result=result,
                 allowed=allowed,
-                forbids=self._is_banned,
+                forbids=self._is_banned if job._bans else None,
                 before=prompt.preceding_tokens,
                 output=self._output,
             )
@@ -214,7 +216,7 @@ class _Sample(Task):
         token = self._job._reasoning_policy.choose(
             [plain],
             self._key(len(output)),
-            forbids=lambda token: self._constraint is not None and self._is_end(token),
+            forbids=self._is_end if self._constraint else None,
             output=output,
         )
         return token if splitter.precedes_answer(token) else None

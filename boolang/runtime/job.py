@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.base import Backend
 from ..common.errors import BoolangWarning, LimitError
 from ..common.limits import MIB
-from .model import Read
+from .model import Query
 from .prompt import Prompt, Views
 
 
@@ -22,12 +22,12 @@ class Task(ABC):
     is_done = False
 
     @abstractmethod
-    def reads(self, crowd: int) -> list[Read]:
-        """What it asks of each model in the next step, which has `crowd` rows in all."""
+    def queries(self, batch_rows: int) -> list[Query]:
+        """What it asks of each model in the next step, which has `batch_rows` rows in all."""
 
     @abstractmethod
     def advance(self, logits: Sequence[Tensor]) -> None:
-        """Take the logits of each read."""
+        """Take the logits of each query."""
 
 
 class Footprint(NamedTuple):

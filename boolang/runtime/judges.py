@@ -66,6 +66,8 @@ class JudgedVariant:
 
     def _probabilities(self, texts: list[str]) -> Tensor:
         answer = self.function(texts, self.directive.label)
+        if isinstance(answer, Tensor):
+            answer = answer.detach().cpu()  # MPS has no float64
         try:
             values = torch.as_tensor(answer, dtype=torch.float64, device="cpu")
         except (TypeError, ValueError, RuntimeError):

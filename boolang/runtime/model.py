@@ -58,11 +58,11 @@ class Model:
         return ByteVocabulary(self.tokenizer, self.token_bytes)
 
 
-class Read(NamedTuple):
+class Query(NamedTuple):
     """What a task asks of one model in a step: the logits at each row's last `count` positions."""
 
     model: Model
     rows: list[Row]
     counts: list[int]
-    resting: Sequence[Row] = ()
-    """Rows of earlier steps that sit this one out. Its other earlier rows are released."""
+    kept: Sequence[Row] = ()
+    """Earlier rows that the task will need again. Its other earlier rows are released."""

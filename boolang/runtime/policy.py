@@ -15,9 +15,11 @@ from ..common.options import Options
 from .operators import Observer, Prediction, Register, evaluate
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+Forbids = Callable[[int], bool]
 
 _BANNING_BIAS = -100  # what OpenAI's clients send to rule a token out
 _BLOCK_SIZE = 32
+_MOST_CHECKED = 1024  # tokens a step; the rest hold too little probability to move a threshold
 
 
 class Policy:
@@ -49,7 +51,7 @@ class Policy:
         *,
         result: Register | None = None,
         allowed: Tensor | None = None,
-        forbids: Callable[[int], bool] = lambda token: False,
+        forbids: Forbids | None = None,
         before: Sequence[int] = (),
         output: Sequence[int] = (),
     ) -> int:
@@ -66,12 +68,9 @@ class Policy:
         adjusted = self._adjusted(scores, output)
         scores = self._processed(self._cut_off(adjusted, variants, forbids), before, output)
         if options.cutoff and self._processors and scores.max() == -math.inf:
-            # They forbid all that the cutoff left, so it is measured among what they allow.
+            # The processors ruled out every token that passed the cutoff, so run them first.
             scores = self._cut_off(self._processed(adjusted, before, output), variants, forbids)
-        while forbids(token := draw(scores, options, key)):
-            scores = scores.clone()
-            scores[token] = -math.inf
-        return token
+        return draw(scores, options, key, forbids)
 
     def _adjusted(self, scores: Tensor, output: Sequence[int]) -> Tensor:
         options = self._options
@@ -98,18 +97,16 @@ class Policy:
         return scores
 
     def _cut_off(
-        self, scores: Tensor, variants: Sequence[Prediction], forbids: Callable[[int], bool]
+        self, scores: Tensor, variants: Sequence[Prediction], forbids: Forbids | None
     ) -> Tensor:
-        """Rule out what is unlikely, without the negatives, beside the best that may be written."""
+        """Rule out the tokens that are far below the best one when the negatives are ignored."""
         if not self._options.cutoff:
             return scores
         positive = self.evaluate(variants, negatives=False).logprobs
         positive = positive.masked_fill(scores == -math.inf, -math.inf)
-        while (best := positive.max(0)).values > -math.inf and forbids(int(best.indices)):
-            positive[best.indices] = -math.inf
-        return scores.masked_fill(
-            positive < best.values + math.log(self._options.cutoff), -math.inf
-        )
+        best, _ = _top_permitted(positive, 1, forbids)
+        least = float(best[0]) + math.log(self._options.cutoff) if len(best) else -math.inf
+        return scores.masked_fill(positive < least, -math.inf)
 
 
 def no_token_left() -> BoolangError:
@@ -119,11 +116,11 @@ def no_token_left() -> BoolangError:
     )
 
 
-def draw(scores: Tensor, options: Options, key: str) -> int:
+def draw(scores: Tensor, options: Options, key: str, forbids: Forbids | None = None) -> int:
     """One token. The draw depends on the key and the scores alone."""
     is_greedy = options.greedy or options.temperature == 0
     count = 1 if is_greedy else min(options.top_k or len(scores), len(scores))
-    values, tokens = _top(scores, count)
+    values, tokens = _top_permitted(scores, count, forbids)
     if not (len(values) and math.isfinite(values[0])):
         raise no_token_left()
     if count == 1:
@@ -136,7 +133,30 @@ def draw(scores: Tensor, options: Options, key: str) -> int:
     if options.top_p < 1:
         keep &= odds.cumsum() - odds < options.top_p * odds.sum()
     tokens = tokens[keep]
-    return int(tokens[np.argmax(values[keep] + _gumbel_noise(key, tokens))])
+    noisy = values[keep] + _gumbel_noise(key, tokens)
+    while forbids and forbids(int(tokens[noisy.argmax()])):  # one of the tail that was not checked
+        noisy[noisy.argmax()] = -math.inf
+    return int(tokens[noisy.argmax()])
+
+
+def _top_permitted(
+    scores: Tensor, count: int, forbids: Forbids | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_top` without the forbidden tokens, so that they have no say in truncation."""
+    if forbids is None:
+        return _top(scores, count)
+    wanted = count
+    while True:
+        values, tokens = _top(scores, wanted)
+        keep, found = np.ones(len(tokens), bool), 0
+        for place in range(np.count_nonzero(values != -math.inf)):
+            keep[place] = not forbids(int(tokens[place]))
+            found += bool(keep[place])
+            if found == min(count, _MOST_CHECKED):
+                break
+        if keep.sum() >= count or len(tokens) < wanted or wanted == len(scores):
+            return values[keep][:count], tokens[keep][:count]
+        wanted = min(2 * wanted + 16, len(scores))
 
 
 def _top(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:

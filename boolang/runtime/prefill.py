@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..backends.base import Row
+from ..backends.base import MAX_PASS_TOKENS, Row
 from .job import Task
-from .model import Read
+from .model import Query
 from .prompt import View, Views
 
-CHUNK_TOKENS = 512  # of all prompts in a step; a longer pass is no quicker a token
-_LEAST_CHUNK = CHUNK_TOKENS // 4
+_LEAST_CHUNK = MAX_PASS_TOKENS // 4
 
 
-class Intake(Task):
+class Prefill(Task):
     """One job's prompts. It is done when the job's own first step can read what is left."""
 
     size = 0
@@ -53,32 +52,32 @@ class Intake(Task):
         self.unread -= allowance
         return allowance
 
-    def reads(self, crowd: int) -> list[Read]:
+    def queries(self, batch_rows: int) -> list[Query]:
         self._rows |= self.chunk
-        reads = []
+        queries = []
         for model in dict.fromkeys(view.model for view in self.chunk):
             rows = [row for view, row in self.chunk.items() if view.model is model]
             held = [row for view, row in self._rows.items() if view.model is model]
-            reads.append(Read(model, rows, [1] * len(rows), held))
-        return reads
+            queries.append(Query(model, rows, [1] * len(rows), held))
+        return queries
 
     def advance(self, logits: Sequence[Tensor]) -> None:
         self.chunk = {}
 
 
-def share_out(intakes: Sequence[Intake]) -> None:
-    """Give a step's tokens to these prompts, which are in the order of their coming.
+def plan_chunks(prefills: Sequence[Prefill]) -> None:
+    """Give a step's tokens to these prompts, which are listed oldest first.
 
     The shortest goes first, so a small job starts at once. The oldest always gets some too.
     """
-    waiting = [intake for intake in intakes if not (intake.is_done or intake.chunk)]
-    for intake in waiting:
-        if not intake._is_measured:
-            intake.measure()
-    by_length = sorted(waiting, key=lambda intake: intake.unread)
-    left = CHUNK_TOKENS
-    for place, intake in enumerate(dict.fromkeys([*by_length[:1], *waiting[:1], *by_length])):
+    waiting = [prefill for prefill in prefills if not (prefill.is_done or prefill.chunk)]
+    for prefill in waiting:
+        if not prefill._is_measured:
+            prefill.measure()
+    by_length = sorted(waiting, key=lambda prefill: prefill.unread)
+    left = MAX_PASS_TOKENS
+    for place, prefill in enumerate(dict.fromkeys([*by_length[:1], *waiting[:1], *by_length])):
         allowance = max(left, _LEAST_CHUNK) if place < 2 else left
         if allowance <= 0:
             return
-        left -= intake.take(allowance)
+        left -= prefill.take(allowance)

@@ -12,18 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..backends.base import Row
-from ..bytecode.binding import Params, variant_text
-from ..bytecode.program import Program, bind, unused_parameters
+from ..bytecode.binding import variant_text
+from ..bytecode.program import bind, unused_parameters
+from ..bytecode.request import Request
 from ..common.display import excerpt
 from ..common.errors import BoolangWarning, ContextError, ModelError
 from ..common.limits import LONGEST_TOKEN
-from ..common.options import Options, flag_name
+from ..common.options import flag_name
 from ..common.terms import Op
 from .encoding import Rendering
-from .engine import Library
 from .judges import Candidates, JudgedVariant, JudgeFunction
-from .model import Model, Read
+from .model import Model, Query
 from .operators import Prediction, to_logprobs
+from .transcript import Detokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,53 +81,54 @@ class Views:
         return sum(len(view.tokens) - self.shared[view] for view in self.by_model[model])
 
     def moved(self, old: Model, new: Model) -> dict[View, View]:
-        """Each view, and its like with one model in place of another."""
+        """Each view, mapped to the same view with one model in place of another."""
         return {view: replace(view, model=new) if view.model is old else view for view in self}
 
-    def reads(
+    def queries(
         self, output: list[int], count: int = 1, rows: dict[View, Row] | None = None
-    ) -> list[Read]:
+    ) -> list[Query]:
         """Asks for the last `count` positions of each view, after this output.
 
         `rows` keeps the rows from step to step, for an output that grows in place.
         """
         rows = {} if rows is None else rows
-        reads = []
+        queries = []
         for model, group in self.by_model.items():
-            read = Read(model, [], [])
+            query = Query(model, [], [])
             for view in group:
                 if view.last:  # a window has moved at each position, so each is a row of its own
                     ends = range(len(output) - count + 1, len(output) + 1)
-                    read.rows.extend(Row(view.window(output[:end]), []) for end in ends)
-                    read.counts.extend([1] * count)
+                    query.rows.extend(Row(view.window(output[:end]), []) for end in ends)
+                    query.counts.extend([1] * count)
                 else:
-                    read.rows.append(rows.setdefault(view, Row(view.tokens, output)))
-                    read.counts.append(count)
-            reads.append(read)
-        return reads
+                    query.rows.append(rows.setdefault(view, Row(view.tokens, output)))
+                    query.counts.append(count)
+            queries.append(query)
+        return queries
 
 
 class Prompt:
     def __init__(
         self,
-        program: Program,
-        params: Params | None,
-        options: Options,
-        library: Library,
-        ids: Sequence[int] | None = None,
+        request: Request,
+        model: Model,
+        models: Mapping[str, Model],
+        judges: Mapping[str, JudgeFunction],
+        skips_reasoning: bool = False,
     ) -> None:
-        """`ids` are tokens that stand in for the text of a program of one variant."""
-        self.program, self.params, self.options = program, params, options
-        self.model, self.tokenizer = library.main, library.main.tokenizer
-        self.binding = bind(program, params, options.balance)
-        self.is_chat = options.chat or any(variant[0].role for variant in self.binding.variants)
-        self._warnings = unused_parameters(program, params)
+        """With `skips_reasoning`, a reasoning model's variants end where its answer begins."""
+        self.request, self.program, self.options = request, request.program, request.options
+        self.model, self.tokenizer = model, model.tokenizer
+        self.binding = bind(self.program, request.params, self.options.balance)
+        self.is_chat = self.options.chat or any(each[0].role for each in self.binding.variants)
+        self._warnings = [*request.warnings, *unused_parameters(self.program, request.params)]
         self._rendering = Rendering("", {}, False)
+        self._skips_reasoning = skips_reasoning
 
-        if ids is None:
-            self._sources = self._find_sources(*library.load(program))
+        if request.token_ids is None:
+            self._sources = self._find_sources(models, judges)
         else:
-            self._sources = [self._fitted(View(self.model, tuple(ids)), 0)]
+            self._sources = [self._fitted(View(model, tuple(request.token_ids)), 0)]
         self.views = Views(dict.fromkeys(s for s in self._sources if isinstance(s, View)))
         self.first = next(iter(self.views))
         """Variant 0, the plain prompt."""
@@ -146,6 +148,24 @@ class Prompt:
         return () if self.first.model.backend.encoder_decoder else self.first.tokens
 
     @property
+    def starts_reply(self) -> bool:
+        """Whether the output opens a chat message, and so is a text of its own."""
+        return self._rendering.opens_reply
+
+    def detokenizer(self) -> Detokenizer:
+        """SentencePiece drops the space before a text's first word, so a reply gets no context."""
+        return Detokenizer(self.tokenizer, () if self.starts_reply else self.preceding_tokens)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Its tokens as the model would write them: with SentencePiece, a reply starts `▁Yes`."""
+        tokenizer, last = self.tokenizer, self.preceding_tokens[-1:]
+        if self.starts_reply and last and not tokenizer.spell(last[0])[-1:].isspace():
+            own = tokenizer.encode(text)
+            if not text[:1].isspace() and tokenizer.decode(own) == text:
+                return own
+        return tokenizer.encode_after(self.preceding_text, text)
+
+    @property
     def preceding_text(self) -> str:
         return "" if self.first.model.backend.encoder_decoder else self._rendering.text
 
@@ -159,14 +179,14 @@ class Prompt:
         found = self.binding.warnings(self.is_chat, samples=samples, balance=self.options.balance)
         return list({warning.message: warning for warning in self._warnings + found}.values())
 
-    def note_idle(self, given: Collection[str], usable: Collection[str]) -> None:
+    def warn_of_unused_options(self, usable: Collection[str]) -> None:
         """Warn of each given option that this kind of call, or this program, has no use for."""
         needs = {
             "template_args": (self.is_chat, "a chat"),
             "judge_top_k": (self.has_judges, "a judge"),
             "overlap": (any(step.op is Op.PA_OR for step in self.binding.steps), "promptarray's |"),
         }
-        for name in given:
+        for name in self.request.given:
             is_met, need = needs.get(name, (True, ""))
             if name not in usable or not is_met:
                 where = f"without {need}" if need else "on this kind of call"
@@ -182,7 +202,7 @@ class Prompt:
         return other
 
     def logprobs(self, logits: Sequence[Tensor], position: int = 0) -> dict[View, Tensor]:
-        """Each view's log-probabilities at one of the positions that `views.reads` asked for."""
+        """Each view's log-probabilities at one of the positions that `views.queries` asked for."""
         blocks = []
         for (model, group), block in zip(self.views.by_model.items(), logits, strict=True):
             stride = len(block) // len(group)
@@ -238,7 +258,8 @@ class Prompt:
         size = sum(len(message.text) for message in variant)
         if not last and size > (backend.context_length or math.inf) * LONGEST_TOKEN:
             raise self._too_long(register, model, "far more tokens")
-        rendering = model.encoder.render(variant, self.is_chat, self.options.template_args)
+        arguments = self.options.template_args
+        rendering = model.encoder.render(variant, self.is_chat, arguments, self._skips_reasoning)
         self._warnings += rendering.warnings
         if register == 0:
             self._rendering = rendering

@@ -1,271 +1,78 @@
-"""The one decoding loop of a VM. All of its callers' jobs share each forward pass.
+"""The one owner of a VM's rows, memory, fairness and failures. All callers' jobs share its passes.
 
-There is no thread of its own. A caller that wants a step becomes the driver, if there is none, and
-runs a pass for everyone. Only the driver touches the roster and the models.
+It has no thread. A caller that wants a step becomes the driver, if there is none, and runs a pass
+for everyone. Only the driver touches the running jobs and the models. Any thread may add or cancel.
 """
 
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..backends.base import Backend, Row
+from ..backends.base import Row
 from ..common.errors import BoolangError
 from .job import Job, Task
-from .model import Model, Read
-from .prefill import Intake, share_out
-
-
-@dataclass(eq=False)
-class Caller:
-    entries: dict[Job, Entry] = field(default_factory=dict)
-    """Its jobs, until it has cancelled them or been told that they are done."""
-    moved: dict[Job, None] = field(default_factory=dict)
-
-
-class Engine:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._roster = Roster()
-        self._steps = 0
-        self._driver: int | None = None
-        self._change = threading.Condition(threading.Lock())  # of the driver, or of `moved`
-        self._added: deque[Entry] = deque()
-        self._cancelled: deque[Entry] = deque()
-
-    def add(self, caller: Caller, job: Job) -> None:
-        tasks = job._tasks()
-        if (first := next(tasks, None)) is None:
-            job.done = True
-            return
-        caller.entries[job] = entry = Entry(job, caller, tasks, first)
-        self._added.append(entry)
-        self._settle()
-
-    def cancel(self, caller: Caller, job: Job) -> None:
-        """It never waits: collecting an abandoned stream can call it from anywhere."""
-        if entry := caller.entries.pop(job, None):
-            job.done = True
-            caller.moved.pop(job, None)
-            self._cancelled.append(entry)
-            self._settle()
-
-    def step(self, caller: Caller, only: Job | None = None) -> list[Job]:
-        """The caller's jobs that have moved. If none has in another's pass, this runs one."""
-        me = threading.get_ident()
-
-        def wants_pass() -> bool:
-            has_moved = only in caller.moved if only else bool(caller.moved)
-            return bool(caller.entries) and not has_moved
-
-        is_nested = self._driver == me  # a call from a logits processor or a judge
-        try:
-            with self._change:
-                self._change.wait_for(lambda: self._driver in (None, me) or not wants_pass())
-                if drives := wants_pass():
-                    self._driver = me
-            if drives:
-                self._pass(caller, only, is_nested)
-        finally:
-            if self._driver == me and not is_nested:
-                self._hand_back()
-        with self._change:
-            moved = [job for job in list(caller.moved) if only in (None, job)]
-            for job in moved:
-                caller.moved.pop(job, None)
-                if job.done:
-                    caller.entries.pop(job, None)
-        return moved
-
-    @torch.inference_mode()
-    def _pass(self, caller: Caller, only: Job | None, is_nested: bool) -> None:
-        self._catch_up()
-        is_private = is_nested or only is not None
-        entries = [
-            entry
-            for entry in self._roster.entries.values()
-            if only in (None, entry.job)
-            and (entry.caller is caller or not (is_private or entry.is_suspect))
-        ]
-        if only is None and not any(entry.running for entry in entries):
-            # The room is held by jobs that cannot run now, so waiting for it would never end.
-            for entry in [entry for entry in entries if entry.caller is caller][:1]:
-                self._roster.start(entry)
-        work = self._pick([entry for entry in entries if entry.running])
-        if is_nested and entries and not work:
-            raise BoolangError("a job cannot wait for its own next token")
-        for slot in self._ask_or_isolate(work, caller):
-            if slot.reads and not slot.entry.job.done:  # a nested call may have come first
-                self._advance(slot)
-
-    def _pick(self, entries: Sequence[Entry]) -> list[Slot]:
-        """Chunks of the prompts that are still being read, and the tasks that waited longest."""
-        share_out([entry.intake for entry in entries])
-        work = [entry.intake_slot for entry in entries if entry.intake.chunk]
-        ready = [slot for entry in entries if entry.intake.is_done for slot in entry.running]
-        crowd = sum(len(entry.intake.chunk) for entry in entries)
-        self._steps += 1
-        has_task = False
-        for slot in sorted(ready, key=lambda slot: slot.last_step):
-            fits = not has_task or crowd + slot.task.size <= slot.entry.max_rows
-            if fits and not slot.is_advancing:
-                work.append(slot)
-                crowd, slot.last_step, has_task = crowd + slot.task.size, self._steps, True
-        for slot in work:
-            slot.reads = slot.reads or slot.task.reads(crowd)
-        return work
-
-    def _ask_or_isolate(self, work: list[Slot], caller: Caller) -> list[Slot]:
-        """The slots that got their logits. A model's error goes only to a caller that caused it."""
-        try:
-            _ask(work)
-        except Exception:
-            for slot in work:
-                slot.entry.is_suspect = True
-            own = [slot for slot in work if slot.entry.caller is caller]
-            if own == work:
-                raise
-            _ask(work := own)
-        for slot in work:
-            slot.entry.is_suspect = False
-        return work
-
-    def _advance(self, slot: Slot) -> None:
-        entry = slot.entry
-        logits = [slot.logits.pop(read.model) for read in slot.reads]
-        slot.reads, slot.is_advancing = [], True
-        try:
-            if slot is not entry.intake_slot:
-                entry.intake_slot.release()
-            slot.task.advance(logits)
-        except Exception as error:
-            entry.job.error = error
-        except BaseException:  # Ctrl-C leaves the task halfway, and it may be another thread's
-            entry.job.error = BoolangError("the job was interrupted")
-            raise
-        finally:
-            slot.is_advancing = False
-            self._report(slot)
-
-    def _report(self, slot: Slot) -> None:
-        entry, job = slot.entry, slot.entry.job
-        if job.done:
-            return
-        if slot.task.is_done and slot is not entry.intake_slot:
-            self._roster.retire(slot)
-        if is_over := bool(job.error) or not (entry.running or entry.next_task):
-            self._roster.remove(entry)
-        assert isinstance(entry.caller, Caller)
-        with self._change:
-            job.done |= is_over
-            entry.caller.moved[job] = None
-
-    def _catch_up(self) -> None:
-        while self._added or self._cancelled:
-            if self._added:
-                self._roster.add(self._added.popleft())
-            elif (entry := self._cancelled.popleft()).job in self._roster.entries:
-                self._roster.remove(entry)
-        self._roster.admit()
-
-    def _settle(self) -> None:
-        """Take in additions and cancellations now, unless a driver is there to do it."""
-        if not self._change.acquire(blocking=False):
-            return
-        try:
-            if is_free := self._driver is None:
-                self._driver = threading.get_ident()
-        finally:
-            self._change.release()
-        if is_free:
-            self._hand_back()
-
-    def _hand_back(self) -> None:
-        try:
-            self._catch_up()
-        finally:
-            with self._change:
-                self._driver = None
-                self._change.notify_all()
-        if self._cancelled:
-            self._settle()
-
-
-def _ask(work: Sequence[Slot]) -> None:
-    """One call to each model, for all the reads that have no logits yet."""
-    asked: dict[Model, list[tuple[Slot, Read]]] = {}
-    for slot in work:
-        for read in slot.reads:
-            if read.model not in slot.logits:
-                asked.setdefault(read.model, []).append((slot, read))
-    for model, pairs in asked.items():
-        for slot, read in pairs:
-            slot.hold(read)
-        rows = [row for _, read in pairs for row in read.rows]
-        counts = [count for _, read in pairs for count in read.counts]
-        shares = model.logits(rows, counts).split([sum(read.counts) for _, read in pairs])
-        for (slot, read), share in zip(pairs, shares, strict=True):
-            slot.logits[model] = share
-            slot.keep_only(read)
-
+from .model import Model, Query
+from .prefill import Prefill, plan_chunks
 
 # A job's first task may overfill the steps, which then take turns, if there would be room for
 # this many of it in twice the rows. So whatever is running, a smaller job still finds a place.
 _HEADROOM_TASKS = 8
 _HEADROOM_SHARE = 1 / 16  # of the memory, likewise kept for first tasks
 
+# Python runs a signal's handler in the main thread, which sleeps on if another thread caught it.
+_SIGNAL_CHECK_SECONDS = 0.2
+
 
 @dataclass(eq=False)
-class Entry:
-    """A job in the engine."""
-
+class _JobState:
     job: Job
-    caller: object
+    on_progress: Callable[[Job], object]
     unstarted: Iterator[Task]
     next_task: Task | None
-    running: list["Slot"] = field(default_factory=list)
+    running: list["_TaskState"] = field(default_factory=list)
     is_waiting: bool = False
     """Whether it has a task for which there was no room."""
-    is_suspect: bool = False
-    """Whether it was in a pass that failed. Until one succeeds, only its caller runs it."""
 
     def __post_init__(self) -> None:
-        self.intake = Intake(self.job._views)
-        self.intake_slot = Slot(self, self.intake)
+        self.prefill = Prefill(self.job._views)
+        self.prefill_state = _TaskState(self, self.prefill)
         self.max_rows = min(model.backend.max_rows for model in self.job._views.by_model)
 
     @property
-    def rows(self) -> int:
-        tasks = [self.next_task, *(slot.task for slot in tuple(self.running))]
-        return sum(task.size for task in tasks if task)
+    def task_bytes(self) -> int:
+        """What its next task adds, or its last one frees. The first also holds the prompt."""
+        footprint = self.job._footprint
+        return footprint.task + (0 if self.running else footprint.prompt)
 
 
 @dataclass(eq=False)
-class Slot:
-    """A running task, and how far its step has come. A step that failed goes on from there."""
+class _TaskState:
+    """A running task, and how far its step has come. An interrupted step goes on from there."""
 
-    entry: Entry
+    owner: _JobState
     task: Task
     last_step: int = 0
-    reads: list[Read] = field(default_factory=list)
+    queries: list[Query] = field(default_factory=list)
     logits: dict[Model, Tensor] = field(default_factory=dict)
     held: dict[Model, list[Row]] = field(default_factory=dict)
     """The rows for which each model may have state."""
     is_advancing: bool = False
 
-    def hold(self, read: Read) -> None:
-        """Before a read. A model that can build on the older rows keeps them until after it."""
-        if not read.model.backend.caches_prefixes:
-            self.keep_only(read)
-        self.held[read.model] = list(dict.fromkeys([*self.held.get(read.model, ()), *read.rows]))
+    def hold(self, query: Query) -> None:
+        """Before a query. A model that can build on the older rows keeps them until after it."""
+        if not query.model.backend.caches_prefixes:
+            self.keep_only(query)
+        self.held[query.model] = list(dict.fromkeys([*self.held.get(query.model, ()), *query.rows]))
 
-    def keep_only(self, read: Read) -> None:
-        kept = dict.fromkeys([*read.rows, *read.resting])
-        read.model.release([row for row in self.held.get(read.model, ()) if row not in kept])
-        self.held[read.model] = list(kept)
+    def keep_only(self, query: Query) -> None:
+        kept = dict.fromkeys([*query.rows, *query.kept])
+        query.model.release([row for row in self.held.get(query.model, ()) if row not in kept])
+        self.held[query.model] = list(kept)
 
     def release(self) -> None:
         while self.held:
@@ -273,80 +80,258 @@ class Slot:
             model.release(rows)
 
 
-class Roster:
+class SharedScheduler:
     def __init__(self) -> None:
-        self.entries: dict[Job, Entry] = {}
-        self._waiting: deque[Entry] = deque()  # those with a task that has not started
-        self._rows = 0
-        self._bytes = 0
+        self.on_failed_pass: Callable[[Exception], None] = lambda error: None
+        self._jobs: dict[Job, _JobState] = {}  # from `add` until they end; any thread reads it
+        self._active: dict[_JobState, None] = {}  # those that the driver has taken in
+        self._waiting: deque[_JobState] = deque()  # those with a task that has not started
+        self._added: deque[_JobState] = deque()
+        self._cancelled: deque[_JobState] = deque()
+        self._rows = self._bytes = self._steps = 0
         self._overtakings = 0  # of the first job that waits to begin
+        self._driver: int | None = None
+        self._driver_changed = threading.Condition(threading.Lock())
+        self._has_work = threading.Event()
 
-    def add(self, entry: Entry) -> None:
-        self.entries[entry.job] = entry
-        self._waiting.append(entry)
+    # For callers, in any thread.
 
-    def remove(self, entry: Entry) -> None:
-        del self.entries[entry.job]
-        if entry.next_task is not None:
-            self._waiting.remove(entry)
-        entry.intake_slot.release()
-        del entry.intake_slot  # a cycle, which would keep the job until a garbage collection
-        for slot in list(entry.running):
-            self.retire(slot)
+    def add(self, job: Job, on_progress: Callable[[Job], object]) -> bool:
+        """The driver calls `on_progress` after each of the job's steps. False: it needs none."""
+        tasks = job._tasks()
+        if (first := next(tasks, None)) is None:
+            job.done = True
+            return False
+        self._jobs[job] = state = _JobState(job, on_progress, tasks, first)
+        self._added.append(state)
+        self._has_work.set()
+        self._update_if_idle()
+        return True
 
-    def retire(self, slot: Slot) -> None:
-        entry = slot.entry
-        entry.running.remove(slot)
-        self._rows -= min(slot.task.size, entry.max_rows)
-        self._bytes -= self._next_bytes(entry)
-        slot.release()
+    def cancel(self, job: Job) -> None:
+        """It never waits: the garbage collector may call it, for an abandoned stream."""
+        if state := self._jobs.pop(job, None):
+            job.done = True
+            self._cancelled.append(state)
+            self._update_if_idle()
 
-    def admit(self) -> None:
-        """Start waiting tasks while they fit: one for each job that has none, then by turns."""
-        if self._admit_first_tasks():
+    def has_room(self, jobs: Collection[Job], max_rows: int) -> bool:
+        """Whether all tasks of these jobs are running, in fewer rows than this."""
+        states = [state for job in jobs if (state := self._jobs.get(job))]
+        tasks = (t for s in states for t in (s.next_task, *(r.task for r in tuple(s.running))))
+        rows = sum(task.size for task in tasks if task)
+        return rows < max_rows and not any(state.is_waiting for state in states)
+
+    def step(self, own: Collection[Job], is_wanted: Callable[[], bool], alone: bool) -> None:
+        """Wait to be the driver and run a pass, unless another's pass has made it unwanted.
+
+        `own` are the caller's jobs. With `alone`, no others run.
+        """
+        me = threading.get_ident()
+        is_nested = self._driver == me  # a call from a logits processor or a judge
+        try:
+            with self._driver_changed:
+                self._driver_changed.wait_for(lambda: self._driver in (None, me) or not is_wanted())
+                if drives := is_wanted():
+                    self._driver = me
+            if drives and not self._run_pass(own, alone or is_nested) and is_nested:
+                raise BoolangError("a job cannot wait for its own next token")
+        finally:
+            if self._driver == me and not is_nested:
+                self._stop_driving()
+
+    def run_until(self, stop: threading.Event, on_step: Callable[[float], None]) -> None:
+        """Be the only driver, as a server's main thread is. `on_step` gets each step's seconds."""
+        with self._driver_changed:
+            self._driver_changed.wait_for(lambda: self._driver is None)
+            self._driver = threading.get_ident()
+        try:
+            while not stop.is_set():
+                self._has_work.clear()
+                start = time.monotonic()
+                if self._run_pass((), alone=False):
+                    on_step(time.monotonic() - start)
+                    with self._driver_changed:
+                        self._driver_changed.notify_all()
+                else:
+                    self._has_work.wait(_SIGNAL_CHECK_SECONDS)
+        finally:
+            self._stop_driving()
+
+    def _update_if_idle(self) -> None:
+        """Take in additions and cancellations now, unless a driver is there to do it."""
+        if not self._driver_changed.acquire(blocking=False):
+            return
+        try:
+            if is_idle := self._driver is None:
+                self._driver = threading.get_ident()
+        finally:
+            self._driver_changed.release()
+        if is_idle:
+            self._stop_driving()
+
+    def _stop_driving(self) -> None:
+        try:
+            self._update()
+        finally:
+            with self._driver_changed:
+                self._driver = None
+                self._driver_changed.notify_all()
+        if self._cancelled:
+            self._update_if_idle()
+
+    # One pass.
+
+    @torch.inference_mode()
+    def _run_pass(self, own: Collection[Job], alone: bool) -> bool:
+        """Returns whether there was anything to run."""
+        self._update()
+        jobs = [state for state in self._active if not alone or state.job in own]
+        if jobs and not any(state.running for state in jobs):
+            # The room is held by jobs that cannot run now, so waiting for it would never end.
+            self._start(jobs[0])
+        batch = self._next_batch([state for state in jobs if state.running])
+        try:
+            self._compute_or_fail(batch)
+            for state in batch:
+                if state.queries and not state.owner.job.done:  # a nested call may have come first
+                    self._advance(state)
+        finally:
+            for owner in dict.fromkeys(state.owner for state in batch):
+                owner.on_progress(owner.job)
+        return bool(batch)
+
+    def _next_batch(self, jobs: Sequence[_JobState]) -> list[_TaskState]:
+        """Chunks of the prompts that are still being read, and the tasks that waited longest."""
+        plan_chunks([job.prefill for job in jobs])
+        batch = [job.prefill_state for job in jobs if job.prefill.chunk]
+        ready = [state for job in jobs if job.prefill.is_done for state in job.running]
+        rows = sum(len(job.prefill.chunk) for job in jobs)
+        self._steps += 1
+        has_task = False
+        for state in sorted(ready, key=lambda state: state.last_step):
+            fits = not has_task or rows + state.task.size <= state.owner.max_rows
+            if fits and not state.is_advancing:
+                batch.append(state)
+                rows, state.last_step, has_task = rows + state.task.size, self._steps, True
+        for state in batch:
+            state.queries = state.queries or state.task.queries(rows)
+        return batch
+
+    def _compute_or_fail(self, batch: Sequence[_TaskState]) -> None:
+        """A backend cannot say whose rows it failed on, so each job then gets a pass of its own."""
+        try:
+            _compute_logits(batch)
+            return
+        except Exception as error:
+            self.on_failed_pass(error)
+        for owner in dict.fromkeys(state.owner for state in batch):
+            try:
+                _compute_logits([state for state in batch if state.owner is owner])
+            except Exception as error:
+                owner.job.error = error
+                self._remove(owner)
+
+    def _advance(self, state: _TaskState) -> None:
+        owner, job = state.owner, state.owner.job
+        logits = [state.logits.pop(query.model) for query in state.queries]
+        state.queries, state.is_advancing = [], True
+        try:
+            if state.task is not owner.prefill:
+                owner.prefill_state.release()
+            state.task.advance(logits)
+        except Exception as error:
+            job.error = error
+        except BaseException:  # Ctrl-C leaves the task halfway, and it may be another thread's
+            job.error = BoolangError("the job was interrupted")
+            raise
+        finally:
+            state.is_advancing = False
+            if not job.done and state.task.is_done and state.task is not owner.prefill:
+                self._retire(state)
+            if not job.done and (job.error or not (owner.running or owner.next_task)):
+                self._remove(owner)
+
+    # Which tasks run, and which wait.
+
+    def _update(self) -> None:
+        while self._added or self._cancelled:
+            if self._added:
+                self._active[state := self._added.popleft()] = None
+                self._waiting.append(state)
+            elif (state := self._cancelled.popleft()) in self._active:
+                self._remove(state)
+        if self._start_first_tasks():
             while self._waiting and self._fits(self._waiting[0]):
-                self.start(self._waiting[0])
-        for entry in self._waiting:
-            entry.is_waiting = True
+                self._start(self._waiting[0])
+        for state in self._waiting:
+            state.is_waiting = True
 
-    def start(self, entry: Entry) -> None:
-        task = entry.next_task
-        assert task is not None
-        self._rows += min(task.size, entry.max_rows)
-        self._bytes += self._next_bytes(entry)
-        entry.running.append(Slot(entry, task))
-        entry.next_task, entry.is_waiting = next(entry.unstarted, None), False
-        self._waiting.remove(entry)
-        if entry.next_task is not None:
-            self._waiting.append(entry)
-
-    def _admit_first_tasks(self) -> bool:
-        """Whether all have begun. Smaller jobs may pass one that has to wait, but not for ever."""
+    def _start_first_tasks(self) -> bool:
+        """Whether all jobs have begun. Smaller ones may pass one that waits, but not for ever."""
         is_blocked = False
-        for entry in [entry for entry in self._waiting if not entry.running]:
-            if is_blocked and self._overtakings >= entry.max_rows:
+        for state in [state for state in self._waiting if not state.running]:
+            if is_blocked and self._overtakings >= state.max_rows:
                 break
-            if self._fits(entry):
-                self.start(entry)
+            if self._fits(state):
+                self._start(state)
                 self._overtakings = self._overtakings + 1 if is_blocked else 0
             else:
                 is_blocked = True
         return not is_blocked
 
-    def _fits(self, entry: Entry) -> bool:
-        assert entry.next_task is not None
-        rows, size, budget = (
-            entry.next_task.size,
-            self._next_bytes(entry),
-            entry.job._footprint.budget,
-        )
-        has_rows = self._rows + rows <= entry.max_rows
-        if not entry.running:
-            has_rows |= self._rows + _HEADROOM_TASKS * rows <= 2 * entry.max_rows
+    def _fits(self, state: _JobState) -> bool:
+        assert state.next_task is not None
+        rows, size, budget = state.next_task.size, state.task_bytes, state.job._footprint.budget
+        has_rows = self._rows + rows <= state.max_rows
+        if not state.running:
+            has_rows |= self._rows + _HEADROOM_TASKS * rows <= 2 * state.max_rows
         elif size < budget * _HEADROOM_SHARE:
             budget *= 1 - _HEADROOM_SHARE
         return not self._rows or (has_rows and self._bytes + size <= budget)
 
-    def _next_bytes(self, entry: Entry) -> int:
-        footprint = entry.job._footprint
-        return footprint.task + (0 if entry.running else footprint.prompt)
+    def _start(self, state: _JobState) -> None:
+        assert state.next_task is not None
+        self._rows += min(state.next_task.size, state.max_rows)
+        self._bytes += state.task_bytes
+        state.running.append(_TaskState(state, state.next_task))
+        state.next_task, state.is_waiting = next(state.unstarted, None), False
+        self._waiting.remove(state)
+        if state.next_task is not None:
+            self._waiting.append(state)
+
+    def _retire(self, state: _TaskState) -> None:
+        owner = state.owner
+        owner.running.remove(state)
+        self._rows -= min(state.task.size, owner.max_rows)
+        self._bytes -= owner.task_bytes
+        state.release()
+
+    def _remove(self, state: _JobState) -> None:
+        del self._active[state]
+        self._jobs.pop(state.job, None)
+        if state.next_task is not None:
+            self._waiting.remove(state)
+        state.prefill_state.release()
+        del state.prefill_state  # a cycle, which would keep the job until a garbage collection
+        for task in list(state.running):
+            self._retire(task)
+        state.job.done = True
+
+
+def _compute_logits(batch: Sequence[_TaskState]) -> None:
+    """One call to each model, for all the queries that have no logits yet."""
+    by_model: dict[Model, list[tuple[_TaskState, Query]]] = {}
+    for state in batch:
+        for query in state.queries:
+            if query.model not in state.logits:
+                by_model.setdefault(query.model, []).append((state, query))
+    for model, pairs in by_model.items():
+        for state, query in pairs:
+            state.hold(query)
+        rows = [row for _, query in pairs for row in query.rows]
+        counts = [count for _, query in pairs for count in query.counts]
+        shares = model.logits(rows, counts).split([sum(query.counts) for _, query in pairs])
+        for (state, query), share in zip(pairs, shares, strict=True):
+            state.logits[model] = share
+            state.keep_only(query)

@@ -16,7 +16,7 @@ from .encoding import check_unicode
 from .generation import Piece
 from .job import Footprint, Job, Task
 from .judges import Candidates
-from .model import Read
+from .model import Query
 from .operators import Prediction
 from .policy import Policy, no_token_left
 from .prompt import Prompt, View
@@ -25,7 +25,7 @@ from .transcript import Detokenizer
 Continuations = Sequence[str | Sequence[int]]
 
 
-class Setting(NamedTuple):
+class Scoring(NamedTuple):
     """One way of scoring the same logits."""
 
     steps: tuple[Step, ...]
@@ -40,15 +40,15 @@ class ScoringJob(Job):
     """Each continuation's tokens."""
 
     def __init__(
-        self, prompt: Prompt, continuations: Continuations, settings: Sequence[Setting] = ()
+        self, prompt: Prompt, continuations: Continuations, others: Sequence[Scoring] = ()
     ) -> None:
         if isinstance(continuations, str):
             raise OptionError("continuations must be a list of texts, not one text")
-        self._settings = settings or [Setting(prompt.binding.steps, prompt.options)]
+        self._settings = [Scoring(prompt.binding.steps, prompt.options), *others]
         for setting in self._settings:
             _check_rule(prompt, setting)
-        self._continuations, context = list(continuations), prompt.preceding_text
-        self.token_ids = [_tokens(prompt, context, text) for text in self._continuations]
+        self._continuations = list(continuations)
+        self.token_ids = [_tokens(prompt, text) for text in self._continuations]
         longest = max(map(len, self.token_ids), default=0)
 
         max_rows = min(model.backend.max_rows for model in prompt.views.by_model)
@@ -111,7 +111,7 @@ class ScoringJob(Job):
         prompt = self._prompt
         if not prompt.has_judges:
             return prompt.registers(logprobs)
-        detokenizer = Detokenizer(prompt.tokenizer, prompt.preceding_tokens)
+        detokenizer = prompt.detokenizer()
         written = "".join(map(detokenizer.push, tokens[:position]))
         candidates = Candidates(written, detokenizer.peek, scored=[tokens[position]])
         return prompt.registers(logprobs, candidates)
@@ -119,7 +119,7 @@ class ScoringJob(Job):
     def _add_to_view_sums(
         self, indices: Sequence[int], tokens: Sequence[int], logprobs: Mapping[View, Tensor]
     ) -> None:
-        """Beside each sum stands one with no token ruled out, which is what `~` divides by."""
+        """Each view has two sums. The second has no -inf, and is what `~` divides by."""
         for view, sums in self._view_sums.items():
             for index, value in zip(indices, _values(logprobs[view], tokens), strict=True):
                 sums[index][0] += value
@@ -131,7 +131,7 @@ class ScoringJob(Job):
         self.sweep = [self._scores(setting) for setting in self._settings]
         self.scores = self.sweep[0]
 
-    def _scores(self, setting: Setting) -> list[float]:
+    def _scores(self, setting: Scoring) -> list[float]:
         rule, per = setting.options.rule, setting.options.per
         if rule == "whole":
             sums = self._view_sums.items()
@@ -149,7 +149,7 @@ class ScoringJob(Job):
         return len(tokens) if per == "token" else 1
 
 
-def _arithmetic(setting: Setting) -> object:
+def _arithmetic(setting: Scoring) -> object:
     return setting.steps, setting.options.overlap
 
 
@@ -161,7 +161,7 @@ def _values(logprobs: Tensor, tokens: Sequence[int]) -> list[float]:
     return values
 
 
-def _check_rule(prompt: Prompt, setting: Setting) -> None:
+def _check_rule(prompt: Prompt, setting: Scoring) -> None:
     obstacles = {
         "an auto weight": any(step.auto for step in setting.steps),
         "a judge": prompt.has_judges,
@@ -180,10 +180,10 @@ def check_token_ids(ids: object, size: int, what: str) -> list[int]:
     raise OptionError(f"{what} must be text or token ids below {size:,}, not {brief(ids)}")
 
 
-def _tokens(prompt: Prompt, context: str, continuation: str | Sequence[int]) -> list[int]:
+def _tokens(prompt: Prompt, continuation: str | Sequence[int]) -> list[int]:
     if isinstance(continuation, str):
         check_unicode(continuation, "a continuation")
-        tokens = prompt.tokenizer.encode_after(context, continuation)
+        tokens = prompt.encode_continuation(continuation)
     else:
         tokens = check_token_ids(continuation, prompt.tokenizer.size, "a continuation")
     shared = min(model.tokenizer.size for model in prompt.views.by_model)
@@ -209,9 +209,9 @@ class _Continuation(Task):
         self._positions = range(start, min(start + self._job._stride, len(self._tokens)))
         self.is_done = not self._positions
 
-    def reads(self, crowd: int) -> list[Read]:
+    def queries(self, batch_rows: int) -> list[Query]:
         fed = self._tokens[: self._positions[-1]]
-        return self._job._prompt.views.reads(fed, len(self._positions))
+        return self._job._prompt.views.queries(fed, len(self._positions))
 
     def advance(self, logits: Sequence[Tensor]) -> None:
         # A position at a time keeps the vectors in the processor's cache.
@@ -250,12 +250,12 @@ class DistributionJob(Job, Task):
     def _tasks(self) -> Iterator[Task]:
         yield self
 
-    def reads(self, crowd: int) -> list[Read]:
-        return self._prompt.views.reads([])
+    def queries(self, batch_rows: int) -> list[Query]:
+        return self._prompt.views.queries([])
 
     def advance(self, logits: Sequence[Tensor]) -> None:
         prompt = self._prompt
-        candidates = Candidates("", Detokenizer(prompt.tokenizer, prompt.preceding_tokens).peek)
+        candidates = Candidates("", prompt.detokenizer().peek)
         registers = prompt.registers(prompt.logprobs(logits), candidates)
         result = Policy(prompt.binding.steps, prompt.options).evaluate(registers)
         self.logprobs = result.logprobs.log_softmax(-1)

@@ -11,18 +11,18 @@ from itertools import accumulate, cycle, islice
 from torch import Tensor
 
 from ..common.errors import BoolangError
-from .model import Read
+from .model import Query
 from .policy import Policy
 from .prompt import Prompt
 
-_CROWDED = 6  # rows in a step, from which on the weights' read is too small a part to save
+_MAX_BATCH_ROWS = 6  # a larger step is bound by arithmetic, so guessing saves nothing
 _MOST_GUESSES = 7
 _MOST_DRAFTS = 4  # each costs a pass of the draft model
 
 # A step costs as much as its rows and this many more, for reading the weights. That is what a
 # small model on a CPU shows. Where rows are cheaper, guesses only gain more.
 _FIXED_ROWS = 3.5
-_CAUTION = 0.97  # each further guess must promise a gain of some per cent, as odds can be wrong
+_DISCOUNT = 0.97  # the chances are estimates, so each further guess must promise a 3% gain
 
 # How often the token after a match of 1, 2, ... tokens is the right one, and how often a draft is.
 _USUAL_HITS = (0.2, 0.42, 0.6, 0.7, 0.85, 0.9, 0.92, 0.96)
@@ -41,8 +41,8 @@ def can_speculate(prompt: Prompt, is_asked: bool) -> bool:
     )
 
 
-class _Luck:
-    """How much likelier than usual this sample's guesses have been to be right, as log-odds."""
+class _AcceptanceRate:
+    """How often this sample's guesses are right, kept as a shift of the usual log-odds."""
 
     def __init__(self) -> None:
         self._shift = 0.0
@@ -50,7 +50,7 @@ class _Luck:
     def chance(self, usual: float) -> float:
         return usual / (usual + (1 - usual) * math.exp(-self._shift))
 
-    def note(self, usual: float, is_hit: bool) -> None:
+    def update(self, usual: float, is_hit: bool) -> None:
         self._shift += _LEARNING_RATE * (is_hit - self.chance(usual))
 
 
@@ -59,13 +59,13 @@ class _Lookup:
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._text = "".join(map(chr, tokens))
-        self._luck = _Luck()
+        self._rate = _AcceptanceRate()
         self._length = self._end = 0
 
     def push(self, token: int) -> None:
         # It learns from every step, also from those at which a guess was not worth its rows.
         if self._length:
-            self._luck.note(_USUAL_HITS[self._length - 1], self._text[self._end] == chr(token))
+            self._rate.update(_USUAL_HITS[self._length - 1], self._text[self._end] == chr(token))
         self._text = text = self._text + chr(token)
         if self._length == len(_USUAL_HITS) and text[self._end] == text[-1]:
             self._end += 1
@@ -81,7 +81,7 @@ class _Lookup:
         """For each token after the match, the chance that it is right if those before it are."""
         lengths = range(self._length, self._length + most) if self._length else ()
         return [
-            self._luck.chance(_USUAL_HITS[min(length, len(_USUAL_HITS)) - 1]) for length in lengths
+            self._rate.chance(_USUAL_HITS[min(length, len(_USUAL_HITS)) - 1]) for length in lengths
         ]
 
     def guesses(self, count: int) -> list[int]:
@@ -89,11 +89,12 @@ class _Lookup:
         return [ord(token) for token in islice(cycle(following), count)]  # a near match is a loop
 
 
-def _worthwhile(chances: Sequence[float], crowd: int) -> int:
+def _worthwhile(chances: Sequence[float], batch_rows: int) -> int:
     """The number of guesses that gives the most tokens for a step's cost."""
     tokens = accumulate(accumulate(chances, operator.mul), initial=1.0)
     rates = [
-        count / (_FIXED_ROWS + crowd * (1 + n)) * _CAUTION**n for n, count in enumerate(tokens)
+        count / (_FIXED_ROWS + batch_rows * (1 + n)) * _DISCOUNT**n
+        for n, count in enumerate(tokens)
     ]
     return rates.index(max(rates))
 
@@ -109,7 +110,7 @@ class Speculator:
         models = [*prompt.views.by_model, *(draft.views.by_model if draft else ())]
         self._vocabulary = min(model.tokenizer.size for model in models)
         self._lookup = _Lookup(prompt.first.tokens)
-        self._draft_luck = _Luck()
+        self._draft_rate = _AcceptanceRate()
         self._drafts_wanted = 0
         self.guesses: list[int] = []
 
@@ -117,22 +118,26 @@ class Speculator:
     def is_drafting(self) -> bool:
         return len(self.guesses) < self._drafts_wanted
 
-    def plan(self, written: int, room: int, crowd: int) -> None:
-        """Settle the guesses, or how many to draft, for a step of `crowd` rows."""
+    def plan(self, written: int, room: int, batch_rows: int) -> None:
+        """Settle the guesses, or how many to draft, for a step of `batch_rows` rows."""
         if self._drafts_wanted:
             return
-        most = min(_MOST_GUESSES, room, self._rows // crowd - 1) if crowd < _CROWDED else 0
-        guesses = self._lookup.guesses(_worthwhile(self._lookup.chances(most), crowd))
+        most = (
+            min(_MOST_GUESSES, room, self._rows // batch_rows - 1)
+            if batch_rows < _MAX_BATCH_ROWS
+            else 0
+        )
+        guesses = self._lookup.guesses(_worthwhile(self._lookup.chances(most), batch_rows))
         self.guesses = guesses if max(guesses, default=0) < self._vocabulary else []
         if self._draft and not self.guesses:
             most = int(min(most, _MOST_DRAFTS, self._draft.room - written))
-            chances = [self._draft_luck.chance(_USUAL_DRAFT_HITS)] * most
-            # One at least, or the odds could never mend.
-            self._drafts_wanted = max(_worthwhile(chances, crowd), most > 0)
+            chances = [self._draft_rate.chance(_USUAL_DRAFT_HITS)] * most
+            # Always draft one, or a low acceptance rate could never recover.
+            self._drafts_wanted = max(_worthwhile(chances, batch_rows), most > 0)
 
-    def draft_reads(self, output: list[int]) -> list[Read]:
+    def draft_queries(self, output: list[int]) -> list[Query]:
         assert self._draft
-        return self._draft.views.reads(output + self.guesses)
+        return self._draft.views.queries(output + self.guesses)
 
     def take_draft(self, logits: Sequence[Tensor], output: list[int]) -> None:
         """The draft draws with the real draw's noise, so it agrees as often as it can."""
@@ -151,7 +156,7 @@ class Speculator:
         self._lookup.push(token)
         is_hit = self.guesses[:1] == [token]
         if self._drafts_wanted and self.guesses:
-            self._draft_luck.note(_USUAL_DRAFT_HITS, is_hit)
+            self._draft_rate.update(_USUAL_DRAFT_HITS, is_hit)
         if is_hit:
             del self.guesses[0]
         else:

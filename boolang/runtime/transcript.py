@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..backends.tokenizer import Tokenizer
-from .prompt import Prompt
 from .reasoning import ReasoningSplitter
 
 _CONTEXT_TOKENS = 4  # how a token is spelled can depend on those before it
@@ -19,11 +18,10 @@ class Added(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, prompt: Prompt) -> None:
-        tokenizer, markers = prompt.tokenizer, prompt.first.model.encoder.reasoning_markers
-        self._detokenizer = Detokenizer(tokenizer, prompt.preceding_tokens)
-        self._stops = StopFilter(prompt.options.stop, tokenizer.special_spellings)
-        self.splitter = ReasoningSplitter(markers, tokenizer, prompt.open_turn)
+    def __init__(
+        self, detokenizer: "Detokenizer", splitter: ReasoningSplitter, stops: "StopFilter"
+    ) -> None:
+        self._detokenizer, self.splitter, self._stops = detokenizer, splitter, stops
         self.peek = self._detokenizer.peek
         self.answer = self.reasoning = ""
 
@@ -95,16 +93,18 @@ class Detokenizer:
             real = tokenizer.encode_after("\n", _BROKEN)
             return tokens[-len(real) :] != real
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        decoder.decode(b"".join(tokenizer.token_bytes(t) for t in tokens if not self._is_mute(t)))
+        decoder.decode(
+            b"".join(tokenizer.token_bytes(t) for t in tokens if not self._adds_no_text(t))
+        )
         return bool(decoder.getstate()[0])
 
-    def _is_mute(self, token: int) -> bool:
+    def _adds_no_text(self, token: int) -> bool:
         return not self._tokenizer.decode([token])
 
     def _set_context(self, tokens: list[int]) -> None:
         self._context = tokens[-_CONTEXT_TOKENS:]
         decoded = self._tokenizer.decode(self._context)
-        # Some tokenizers decode a run of byte tokens as a whole, so a cut one spoils what follows.
+        # Some tokenizers decode a run of byte tokens as a whole, so a cut run garbles what follows.
         if _BROKEN in decoded:
             self._context = self._tokenizer.encode("a")
             decoded = self._tokenizer.decode(self._context)
@@ -117,16 +117,18 @@ class Detokenizer:
 class StopFilter:
     """Passes text on, except for a stop string and whatever may be the start of one.
 
-    A special token adds no text. Where a stop spells one, a stand-in character takes its place.
+    A special token adds no text. Where a stop spells one, a placeholder character takes its place.
     """
 
     def __init__(self, stops: Sequence[str], special_spellings: Mapping[str, int]) -> None:
         spelled = [text for text in special_spellings if any(text in stop for stop in stops)]
-        stand_ins = dict(zip(sorted(spelled, key=len)[::-1], map(chr, _SURROGATES), strict=False))
-        self._stand_ins = {special_spellings[text]: char for text, char in stand_ins.items()}
-        self._unseen = dict.fromkeys(map(ord, stand_ins.values()))
+        placeholders = dict(
+            zip(sorted(spelled, key=len)[::-1], map(chr, _SURROGATES), strict=False)
+        )
+        self._placeholders = {special_spellings[text]: char for text, char in placeholders.items()}
+        self._unseen = dict.fromkeys(map(ord, placeholders.values()))
         with_tokens = list(stops)
-        for text, char in stand_ins.items():
+        for text, char in placeholders.items():
             with_tokens = [stop.replace(text, char) for stop in with_tokens]
         self._stops = {*stops, *with_tokens}
         self._longest = max(map(len, stops), default=0)
@@ -138,7 +140,7 @@ class StopFilter:
         return self._held.translate(self._unseen)
 
     def push(self, text: str, token: int | None = None) -> str:
-        text = self._held + text + (self._stand_ins.get(token, "") if token is not None else "")
+        text = self._held + text + (self._placeholders.get(token, "") if token is not None else "")
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self._held, self.stopped = "", True
             return text[: min(found)].translate(self._unseen)

@@ -12,7 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from ..common.errors import BoolangError, ModelError
-from ..vm import VM
+from ..vm import VM, engine_of
 from .access import Access, is_loopback
 from .api import api_routes
 from .catalogue import Catalogue
@@ -21,8 +21,8 @@ from .guard import Guard
 from .limits import LAST_WORDS_SECONDS
 from .monitor import Monitor
 from .playground import playground_routes
-from .refusals import Refusal, json_response, refusal_response
-from .streams import Dispatcher
+from .refusals import Refusal, json_response, log, refusal_response
+from .streams import RequestStream
 
 
 class Server:
@@ -30,13 +30,24 @@ class Server:
         self, vm: VM, catalogue: Catalogue, listener: socket.socket, access: Access
     ) -> None:
         self._listener, self._limits = listener, catalogue.limits
-        monitor = Monitor()
-        self._dispatcher = Dispatcher(vm, catalogue.limits, monitor)
+        self._monitor = monitor = Monitor()
+        self._engine, self._stopped = engine_of(vm), threading.Event()
+        self._engine.scheduler.on_failed_pass = self._log_failed_pass
+        self._streams: set[RequestStream] = set()
+        monitor.active.set_function(self._streams.__len__)
         self._connections = Connections(monitor)
         self.loopback_only = is_loopback(listener.getsockname()[0])
-        app = _app(catalogue, vm, self._dispatcher, monitor)
+        app = _app(catalogue, vm, self._streams, monitor)
         config = uvicorn.Config(
-            Guard(app, self._dispatcher, monitor, catalogue.limits, access, self.loopback_only),
+            Guard(
+                app,
+                self._engine,
+                self._streams,
+                monitor,
+                catalogue.limits,
+                access,
+                self.loopback_only,
+            ),
             http=cast(Any, self._connections.protocol),
             lifespan="off",
             ws="none",
@@ -57,7 +68,7 @@ class Server:
         A second thread that ran the model would get a second pool of OpenMP threads.
         """
         threading.Thread(target=self._serve_http, name="http", daemon=True).start()
-        self._dispatcher.run()
+        self._engine.scheduler.run_until(self._stopped, self._monitor.steps.observe)
 
     def stop(self) -> None:
         """Take no more requests. `run` returns once those that run have ended, or been ended."""
@@ -67,13 +78,18 @@ class Server:
         try:
             self._http.run(sockets=[self._listener])
         finally:
-            self._dispatcher.stop()
+            self._stopped.set()
+
+    def _log_failed_pass(self, error: Exception) -> None:
+        self._monitor.failed_passes.inc()
+        log.warning("a shared pass failed, so each request gets its own: %r", error)
 
     def _set_deadlines(self) -> None:
         loop = asyncio.get_running_loop()
 
         def end_requests() -> None:
-            self._dispatcher.end_requests()
+            for stream in self._streams:
+                stream.abort(Refusal("the server is shutting down", None, 503, "shutting_down"))
             # Counted from here, or a busy machine could cut a client off before it is told why.
             loop.call_later(LAST_WORDS_SECONDS, self._connections.hang_up_all)
 
@@ -98,7 +114,7 @@ def _can_chat(vm: VM) -> bool:
     return True
 
 
-def _app(catalogue: Catalogue, vm: VM, dispatcher: Dispatcher, monitor: Monitor) -> FastAPI:
+def _app(catalogue: Catalogue, vm: VM, streams: set[RequestStream], monitor: Monitor) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its pages of docs come from a CDN
     can_chat = _can_chat(vm)
     app.include_router(api_routes(catalogue, vm, can_chat))
@@ -106,7 +122,7 @@ def _app(catalogue: Catalogue, vm: VM, dispatcher: Dispatcher, monitor: Monitor)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return json_response({"status": "ok", "requests": dispatcher.places_taken})
+        return json_response({"status": "ok", "requests": len(streams)})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

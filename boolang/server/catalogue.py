@@ -1,24 +1,27 @@
-"""The models on offer, and the limits that a request's program is held to."""
+"""The models that a request can name, and the limits that a request's program is held to."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 from ..bytecode.conversation import BLANK
 from ..bytecode.program import Program
-from ..bytecode.request import Order, check_bound
+from ..bytecode.request import Request, check_bound
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangError, BoolangWarning, ModelError, OptionError
-from ..common.terms import NAME, Role
+from ..common.terms import NAME, Param, Role
 from ..compiler import Compiled, compile_source
+from ..vm import VM, engine_of
 from .limits import MAX_VARIANT_MESSAGES, Limits, check, check_sources
 from .refusals import Refusal
 
+MODEL, JUDGE = "model", "judge"
 _SETTING = re.compile(rf"[:,] ?({NAME.pattern})=")
 
 
-class Offer(NamedTuple):
+class ServedModel(NamedTuple):
     """What a request's `model` names."""
 
     name: str
@@ -40,7 +43,7 @@ class Catalogue:
     def names(self) -> list[str]:
         return [*self.files, self.model]
 
-    def find(self, asked: str | None) -> Offer:
+    def find(self, asked: str | None) -> ServedModel:
         """The name may carry parameters, as in `pirate:strength=2,mood=grim`."""
         asked = self.model if asked is None else asked
         name, *settings = [asked] if asked in self.names else _SETTING.split(asked)
@@ -48,7 +51,7 @@ class Catalogue:
             message = f"this server offers {listed(self.names)}, and no model {excerpt(asked)}"
             raise Refusal(message, "model", 404, "model_not_found")
         params = dict(zip(settings[::2], settings[1::2], strict=True))
-        return Offer(name, self.files.get(name, BLANK), params)
+        return ServedModel(name, self.files.get(name, BLANK), params)
 
     def compile(self, source: str, name: str, is_file: bool = False) -> Compiled:
         """A client's source, whose header is held to the same limits as its fields."""
@@ -74,14 +77,14 @@ class Catalogue:
         """Source that is made of parts which `compile` has passed."""
         return compile_source(source, max_variants=self.limits.max_variants).program
 
-    def check_size(self, orders: Sequence[Order]) -> None:
+    def check_size(self, requests: Sequence[Request]) -> None:
         limits = self.limits
-        variants = max(len(order.program.loads) for order in orders)
+        variants = max(len(request.program.loads) for request in requests)
         check(variants, limits.max_variants, "variants", "--max-variants")
-        parts = (part for order in orders for load in order.program.loads for part in load)
+        parts = (part for request in requests for load in order.program.loads for part in load)
         messages = sum(isinstance(part, Role) for part in parts)
         check(messages, MAX_VARIANT_MESSAGES, "messages in all variants")
-        characters = sum(order.characters for order in orders)
+        characters = sum(map(_characters, requests))
         check(characters, limits.max_body_bytes, "characters in all variants", "--max-body-bytes")
 
     def _check_aliases(self, program: Program) -> None:
@@ -91,15 +94,22 @@ class Catalogue:
                 raise OptionError(f"{name} is used as a {kind}, and is a {self.aliases[name]} here")
 
 
-if TYPE_CHECKING:
-    from ..vm import VM
+def _characters(request: Request) -> int:
+    """The size of all variants with their values filled in, found without filling them."""
+    values, loads = {**request.program.header.params, **request.params}, request.program.loads
 
-MODEL, JUDGE = "model", "judge"
+    def size(part: object) -> int:
+        if isinstance(part, Param):
+            return len(str(values.get(part.name, "")))
+        return len(str(part)) + (len(part.details or "") if isinstance(part, Role) else 0)
+
+    given_to_each = len(str(request.options.template_args or ""))
+    return sum(map(size, chain.from_iterable(loads))) + given_to_each * len(loads)
 
 
-def load_aliases(vm: "VM", names: Collection[str], files: Iterable[Program]) -> dict[str, str]:
+def load_aliases(vm: VM, names: Collection[str], files: Iterable[Program]) -> dict[str, str]:
     """Each name's kind. Where no file uses a name, it is what its model loads as."""
-    vm._lock_models()
+    engine_of(vm).trusts_headers = False
     kinds = {name: kind for file in files for name, kind in kinds_in(file).items()}
     return {name: _load(vm, name, kinds.get(name)) for name in names}
 
@@ -108,12 +118,12 @@ def kinds_in(program: Program) -> dict[str, str]:
     return dict.fromkeys(program.model_names, MODEL) | dict.fromkeys(program.judge_names, JUDGE)
 
 
-def _load(vm: "VM", name: str, known: str | None) -> str:
+def _load(vm: VM, name: str, known: str | None) -> str:
     uses = {JUDGE: rf"&\[judge {name} any]", MODEL: rf"\[model {name}]"}
     reasons = {}
     for kind in [known] if known else uses:
         try:
-            vm._load_models(compile_source(uses[kind]).program)
+            engine_of(vm).load(compile_source(uses[kind]).program)
             return kind
         except BoolangError as error:
             if known:

@@ -9,15 +9,13 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    create_model,
     model_validator,
 )
 
-from ..common.errors import OptionError, did_you_mean
-from ..common.options import RULES, flag_name
-from .limits import Limits
-from .refusals import Refusal, blaming
-
-_LENGTHS = ("max_completion_tokens", "max_output_tokens")
+from ..common.errors import did_you_mean
+from ..common.options import RULES, SERVED_OPTIONS
+from .refusals import Refusal
 
 
 def _as_list(value: Any) -> Any:
@@ -92,28 +90,10 @@ class Fields(BaseModel):
         return f"{name} is not supported" + (f"; {hint}" if hint else "")
 
 
-class Sampling(Fields):
-    """Options under their names in Python."""
-
-    max_tokens: int | None = None
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-
-    def options(self, limits: Limits) -> dict[str, Any]:
-        """Those that were given, each checked against its rule and the limits."""
-        options = {}
-        for name, value in self:
-            option = "max_tokens" if name in _LENGTHS else name
-            if option not in RULES or value in (None, []):
-                continue
-            with blaming(name):
-                try:
-                    options[option] = limits.checked(option, value)
-                except OptionError as error:
-                    message = error.message.replace(flag_name(option), name, 1)
-                    raise OptionError(message, hint=error.hint) from None
-        if "temperature" in options:
-            options.setdefault("greedy", False)  # or a header's `greedy` would silence it
-        return options
+_FIELD_TYPES: dict[type, Any] = {tuple: Texts, dict: Table}
+_OPTION_FIELDS: dict[str, Any] = {
+    name: (_FIELD_TYPES.get(RULES[name].kind, RULES[name].kind) | None, None)
+    for name in SERVED_OPTIONS
+}
+OptionFields: Any = create_model("OptionFields", __base__=Fields, **_OPTION_FIELDS)
+"""A field for each option that a request can set, under its name in Python."""

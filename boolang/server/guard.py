@@ -1,6 +1,8 @@
 """What every request goes through before it reaches a route."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import anyio
 from fastapi import Request
@@ -8,11 +10,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..vm import Engine
 from .access import Access
 from .limits import MAX_UPLOAD_BYTES, STALL_SECONDS, Limits
-from .monitor import CLIENT_LEFT, Monitor, Visit
+from .monitor import CLIENT_LEFT, Monitor, RequestStats
 from .refusals import Refusal, refusal_response
-from .streams import Dispatcher
+from .streams import RequestStream
 
 _LINGER_SECONDS = 5
 
@@ -48,18 +51,19 @@ class _Upload:
 
 
 class Guard:
-    """ASGI middleware. A POST's route finds its `body` and `ticket` in `request.state`."""
+    """ASGI middleware. A POST's route finds its `body` and `stream` in `request.state`."""
 
     def __init__(
         self,
         app: ASGIApp,
-        dispatcher: Dispatcher,
+        engine: Engine,
+        streams: set[RequestStream],
         monitor: Monitor,
         limits: Limits,
         access: Access,
         loopback_only: bool,
     ) -> None:
-        self._app, self._dispatcher, self._monitor = app, dispatcher, monitor
+        self._app, self._engine, self._streams, self._monitor = app, engine, streams, monitor
         self._limits, self._access, self._loopback_only = limits, access, loopback_only
         self._upload_bytes = 0
         monitor.upload_bytes.set_function(lambda: self._upload_bytes)
@@ -72,10 +76,10 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        request.state.visit = visit = Visit()
+        request.state.stats = stats = RequestStats()
 
         async def noting_status(message: Message) -> None:
-            visit.status = message.get("status", visit.status)
+            stats.status = message.get("status", stats.status)
             await send(message)
 
         try:
@@ -88,7 +92,7 @@ class Guard:
                 else:
                     await self._past_caller(scope, receive, noting_status)
         finally:
-            self._monitor.record(scope, visit)
+            self._monitor.record(scope, stats)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload = _Upload(receive)
@@ -101,7 +105,7 @@ class Guard:
                 return
             state.body = await self._read_body(request, upload)
             with (
-                self._dispatcher.place(state.visit) as state.ticket,
+                self._stream(state.stats) as state.stream,
                 state.connection.holding_a_place(),
             ):
                 await self._until_disconnect(scope, receive, send)
@@ -111,8 +115,21 @@ class Guard:
         except ClientDisconnect:
             return
         finally:
-            state.body = state.ticket = None  # an idle connection keeps its last scope
+            state.body = state.stream = None  # an idle connection keeps its last scope
         await upload.refuse(refusal, scope, send)
+
+    @contextmanager
+    def _stream(self, stats: RequestStats) -> Iterator[RequestStream]:
+        """It counts against the queue's limit. Leaving cancels whatever is not done."""
+        if len(self._streams) >= self._limits.max_queue:
+            message = f"the server's queue is full, at its limit of {self._limits.max_queue:,}"
+            raise Refusal(f"{message}: try again shortly", status=429, code="queue_full")
+        self._streams.add(stream := RequestStream(self._engine, self._limits, stats))
+        try:
+            yield stream
+        finally:
+            stream.close()
+            self._streams.remove(stream)
 
     async def _read_body(self, request: Request, upload: _Upload) -> bytearray:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -165,4 +182,4 @@ class Guard:
             finally:
                 disconnect.cancel()
         if not is_answered:
-            scope["state"]["visit"].status = CLIENT_LEFT
+            scope["state"]["stats"].status = CLIENT_LEFT

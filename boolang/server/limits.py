@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.errors import ContextError, LimitError
-from ..common.grammar import grammar_of
 from ..common.limits import MIB
-from ..common.options import CONSTRAINTS, Options, checked
+from ..common.options import about_option
+from ..common.terms import special_characters
 from ..lexer import BOM
 from ..syntax.header_text import CLOSING, OPENING
 
@@ -46,12 +46,6 @@ class Limits:
     max_queue: int = _limit(64, "Most requests running or waiting.")
     max_shutdown_seconds: int = _limit(20, "Time for running requests to finish after SIGTERM.")
 
-    def checked(self, name: str, value: Any) -> Any:
-        """An option's value in its own type, held to its rule and to the limits."""
-        value = checked(name, value)
-        self.check_option(name, value)
-        return value
-
     def check_prompt_tokens(self, tokens: int) -> None:
         check(tokens, self.max_prompt_tokens, "prompt tokens", "--max-prompt-tokens", ContextError)
 
@@ -62,8 +56,6 @@ class Limits:
             check(value, self.max_output_tokens, "tokens of output", "--max-output-tokens")
         elif name == "judge_top_k":
             check(value, MAX_JUDGED_TOKENS, "tokens for a judge to weigh")
-        elif name in CONSTRAINTS:  # here, so that the refusal names its field
-            grammar_of(Options(**{name: value}))
         elif name in ("stop", "ban"):
             check(len(value), MAX_STOPS if name == "stop" else MAX_BANS, f"entries in {name}")
             longest = max(map(len, value), default=0)
@@ -71,7 +63,8 @@ class Limits:
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
-            self.check_option(name, value)
+            with about_option(name):
+                self.check_option(name, value)
 
 
 def check(
@@ -86,7 +79,7 @@ def check(
 
 def check_sources(sources: Sequence[str]) -> None:
     """Refuse source that would be slow to compile."""
-    marks = sum(source.count(mark) for source in sources for mark in "\\{}|&~")
+    marks = sum(source.count(mark) for source in sources for mark in special_characters())
     check(marks, MAX_MARKS, "braces, operators and backslashes")
     for source in (source.removeprefix(BOM) for source in sources):
         opening = OPENING.match(source)

@@ -26,8 +26,8 @@ _QUOTED = re.compile(r"""(?<!\w)["'].*""")  # a message puts a client's text in 
 
 
 @dataclass
-class Visit:
-    """What became of one request. Its route finds it in `request.state.visit`."""
+class RequestStats:
+    """What became of one request. Its route finds it in `request.state.stats`."""
 
     start: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
@@ -51,7 +51,7 @@ class Monitor:
         disable_created_metrics()  # or each series has a twin that holds its start time
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.places = self._gauge("requests_active", "Requests running or waiting.")
+        self.active = self._gauge("requests_active", "Requests running or waiting.")
         self.connections = self._gauge("connections", "Open connections.")
         self.upload_bytes = self._gauge("upload_bytes", "Bytes of unfinished uploads.")
         self.hang_ups = self._counter("hang_ups", "Connections that the server cut.", "reason")
@@ -63,22 +63,22 @@ class Monitor:
         self._seconds = self._histogram("request_seconds", "Time of a whole request.", "route")
         self._first_token = self._histogram("first_token_seconds", "Time to a first token.")
 
-    def record(self, scope: Scope, visit: Visit) -> None:
+    def record(self, scope: Scope, stats: RequestStats) -> None:
         # An error in mid-stream comes after a 200, and counts as what it is.
-        status, reason = visit.refusal or (visit.status, "")
+        status, reason = stats.refusal or (stats.status, "")
         route = getattr(scope.get("route"), "path", "other")  # a client cannot make up labels
         self._requests.labels(route, status).inc()
-        self._seconds.labels(route).observe(visit.seconds)
+        self._seconds.labels(route).observe(stats.seconds)
         client = scope["client"][0] if scope.get("client") else "-"
         path = scope["raw_path"].decode("latin-1")
-        line = f"{client} {scope['method']:.20} {path:.100} {status} {visit.seconds:.3f}s"
-        if visit.model is not None:
-            self._prompt_tokens.labels(visit.model).inc(visit.prompt_tokens)
-            self._output_tokens.labels(visit.model).inc(visit.output_tokens)
-            line += f" model={visit.model} in={visit.prompt_tokens} out={visit.output_tokens}"
-        if visit.first_token_seconds is not None:
-            self._first_token.observe(visit.first_token_seconds)
-            line += f" first={visit.first_token_seconds:.3f}s"
+        line = f"{client} {scope['method']:.20} {path:.100} {status} {stats.seconds:.3f}s"
+        if stats.model is not None:
+            self._prompt_tokens.labels(stats.model).inc(stats.prompt_tokens)
+            self._output_tokens.labels(stats.model).inc(stats.output_tokens)
+            line += f" model={stats.model} in={stats.prompt_tokens} out={stats.output_tokens}"
+        if stats.first_token_seconds is not None:
+            self._first_token.observe(stats.first_token_seconds)
+            line += f" first={stats.first_token_seconds:.3f}s"
         if reason:  # chat applications seldom show it
             line += f" - {reason}"
         access_log.info("%s", line)

@@ -62,7 +62,7 @@ class Refusal(BoolangError):
 
 def refusal_response(scope: MutableMapping[str, Any], refusal: Refusal) -> Response:
     """The reply to a request, which its line in the log also tells of."""
-    scope["state"]["visit"].note(refusal)
+    scope["state"]["stats"].note(refusal)
     return json_response(refusal.body(), refusal.status, _HEADERS.get(refusal.status))
 
 
@@ -72,7 +72,7 @@ def past_limit(message: str, param: str | None = None) -> Refusal:
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """Lay the errors raised inside at this field's door."""
+    """Name this field in the errors that are raised inside."""
     try:
         yield
     except BoolangError as error:

@@ -1,5 +1,7 @@
 """A Pygments lexer for `.bool` files."""
 
+import re
+
 from pygments.lexer import RegexLexer, bygroups, default, using
 from pygments.lexers.configs import TOMLLexer
 from pygments.token import (
@@ -14,7 +16,7 @@ from pygments.token import (
     Text,
 )
 
-from ..common.terms import NAME, NUMBER, PARAM, ROLES
+from ..common.terms import DEFAULT_DIALECT, DIALECTS, NAME, NUMBER, PARAM, ROLES, special_characters
 
 
 class BoolangLexer(RegexLexer):
@@ -32,8 +34,8 @@ class BoolangLexer(RegexLexer):
             default("program"),
         ],
         "program": [
-            (r"[^\\{}|&~]+", Text),
-            (r"[|&~]", Operator),
+            (f"[^{re.escape(special_characters())}]+", Text),
+            (f"[{re.escape(''.join(DIALECTS[DEFAULT_DIALECT]))}]", Operator),
             (r"[{}]", Punctuation),
             (r"\\#.*", Comment.Single),
             (PARAM, Name.Variable),
@@ -52,7 +54,7 @@ class BoolangLexer(RegexLexer):
                 rf"(\\\[ *judge +)({NAME.pattern})( [^\\\]\n]+)(\])",
                 bygroups(Keyword, Name.Class, String, Keyword),
             ),
-            (r"\\[\\{}|&~^/\n]", String.Escape),
+            (rf"\\[{re.escape(''.join(map(special_characters, DIALECTS)))}\n]", String.Escape),
             (r"\\", Error),
         ],
     }

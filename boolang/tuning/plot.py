@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import require
+from ..common.files import replacing_bytes
 from .grid import Grid, describe, is_numeric, shown
 from .outcome import Tuning
 
@@ -46,7 +47,8 @@ def plot_tuning(grid: Grid, tuning: Tuning, measure: str, path: Path) -> None:
     choosing.set_ylabel(f"{measure}, %")
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path)
+    with replacing_bytes(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or None)
 
 
 def _draw_curves(panel: Any, grid: Grid, tuning: Tuning) -> None:
@@ -67,5 +69,5 @@ def _draw_curves(panel: Any, grid: Grid, tuning: Tuning) -> None:
     for text in panel.legend(fontsize=8, frameon=False).get_texts():
         text.set_parse_math(False)
     left_out = f"; the best {_MOST_CURVES} of {len(found)} curves" * (len(found) > _MOST_CURVES)
-    panel.set_title(f"{tuning.choosing_rows:,} rows that chose{left_out}", fontsize=10)
+    panel.set_title(f"{tuning.choosing_rows:,} validation rows{left_out}", fontsize=10)
     panel.set_xlabel(along)

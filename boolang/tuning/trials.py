@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..batching.plan import BatchPlan, Filling, row_seed
-from ..batching.runner import Record, Records, winner
+from ..batching.runner import Record, Records, row_error, winner
+from ..bytecode.request import Request
 from ..common.errors import BoolangError, BoolangWarning
 from ..experiments.groups import run_groups
 from .examples import Example
-from .grid import KEEP_LOGITS, Grid, Setting
+from .grid import Grid, Setting
 from .metrics import Metric, grade
 
 if TYPE_CHECKING:
@@ -25,8 +26,10 @@ class Trials:
         settings: Sequence[Setting],
         metric: str | Metric,
     ) -> None:
+        from ..vm import engine_of
+
         self._vm, self._plan, self._grid, self._metric = vm, plan, grid, metric
-        self._settings = settings
+        self._settings, self._engine = settings, engine_of(vm)
         self._plain = plan.program.first_variant()
         # Settings that have the same logits are scored by one job.
         sweeps: dict[str, list[int]] = {}
@@ -55,10 +58,10 @@ class Trials:
         for example, jobs in run_groups(self._vm, ((each, prepare(each)) for each in examples)):
             record = {"row": example.row, "held_out": example.held_out}
             errors = (job.error for job in jobs if job.error)
-            error = refusals.pop(example.row, None) or next(errors, None)
-            if error and not isinstance(error, BoolangError):
-                raise error
-            yield record | ({"error": error.message} if error else self._graded(example, jobs))
+            if error := refusals.pop(example.row, None) or next(errors, None):
+                yield record | {"error": row_error(self._vm, error)}
+            else:
+                yield record | self._graded(example, jobs)
 
     def _jobs(self, example: Example) -> list[Any]:
         """The plain prompt's job, and then those of the settings."""
@@ -84,26 +87,21 @@ class Trials:
         ]
 
     def _seeded(self, options: dict[str, Any], example: Example) -> dict[str, Any]:
-        """Every setting gets the same draws, so luck cancels in a comparison."""
+        """Every setting gets the same draws, so sampling noise cancels in a comparison."""
         is_greedy = options.get("greedy", self._plan.settings.greedy)
         return options if is_greedy else options | {"seed": row_seed(self._plan.seed, example.row)}
 
     def _sweep(self, indices: list[int], filling: Filling, choices: list[str]) -> Any:
         plan, grid = self._plan, self._grid
         settings = [grid.split(self._settings[index]) for index in indices]
-        params, given = filling.params | settings[0][0], plan.options | settings[0][1]
-        options = {name: value for name, value in given.items() if name not in KEEP_LOGITS}
-        sweep = [
-            (
-                {name: value for name, value in values.items() if not grid.changes_logits(name)},
-                {name: v for name, v in (plan.options | tried).items() if name in KEEP_LOGITS},
+        requests = [
+            Request.of(
+                plan.program, filling.params | params, filling.messages, plan.options | tried
             )
-            for values, tried in settings
+            for params, tried in settings
         ]
-        texts = plan.spaced(choices, filling._replace(params=params), options.get("chat"))
-        return self._vm._prepare_sweep(
-            plan.program, texts, sweep, params, filling.messages, **options
-        )
+        first = filling._replace(params=filling.params | settings[0][0])
+        return self._engine.scoring(requests, plan.spaced(choices, first, requests[0].options.chat))
 
     def _graded(self, example: Example, jobs: Sequence[Any]) -> Record:
         if self._plan.is_scoring:

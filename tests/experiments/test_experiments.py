@@ -63,8 +63,8 @@ def test_outcomes_equal_the_protocol_on_plain_passes(gpt2):
     expected = [
         [guess(program.variants(q.params), m) == q.answer for q, m in qs] for qs in questions
     ]
-    trials = [lambada.Trial(program, mode) for mode in lambada.MODES]
-    assert list(lambada.evaluate(gpt2, PASSAGES, trials)) == expected
+    conditions = [lambada.Condition(program, mode) for mode in lambada.MODES]
+    assert list(lambada.evaluate(gpt2, PASSAGES, conditions)) == expected
     assert {outcome for pair in expected for outcome in pair} == {True, False}
 
 

@@ -62,7 +62,7 @@ def test_names_come_from_the_caller_and_then_the_header(tiny, tmp_path):
 
     vm = boolang.VM(tiny, models={"x": f"{tiny}/."})
     assert_close(vm.logprobs(program), vm.logprobs(compile("a")))
-    assert vm._library.load(program)[0]["x"].backend is vm.backend
+    assert vm._engine.load(program)[0]["x"].backend is vm.backend
 
     locked = boolang.VM(tiny)
     locked._lock_models()

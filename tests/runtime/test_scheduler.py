@@ -10,7 +10,7 @@ import pytest
 
 import boolang
 from boolang import Scheduler, compile
-from boolang.runtime.prefill import CHUNK_TOKENS
+from boolang.backends.base import MAX_PASS_TOKENS
 
 from ..models import byte_tokenizer, scripted_vm, tiny_model, toy_backend, toy_logits
 
@@ -241,7 +241,7 @@ def test_a_long_prompt_is_read_in_chunks_between_other_jobs_steps(monkeypatch):
     assert steps_until_done(scheduler, vm.prepare(EMPTY, max_tokens=1)) == 1 and not long.done
     while len(scheduler):
         scheduler.step()
-    assert max(b - a for a, b in zip([0, *lengths], lengths, strict=False)) <= CHUNK_TOKENS
+    assert max(b - a for a, b in zip([0, *lengths], lengths, strict=False)) <= MAX_PASS_TOKENS
     (piece,) = long.take_pieces()
     plain = expected[0].log_softmax(-1)[piece.token_id]
     assert piece.plain_logprob == pytest.approx(float(plain), abs=1e-4)

@@ -7,6 +7,8 @@ import torch
 
 import boolang
 from boolang import compile
+from boolang.bytecode.conversation import BLANK
+from boolang.bytecode.request import Request
 
 from ..models import EOS, toy_backend, toy_logits
 
@@ -87,7 +89,9 @@ def test_a_sweep_gives_each_settings_scores_from_one_pass(toy):
         for rule in ("token", "calibrated", "whole")
         for per in (None, "char")
     ]
-    (job,) = vm.run([vm._prepare_sweep(program, TEXTS, settings)])
+    (job,) = vm.run(
+        [vm._engine.scoring([Request.of(program, p, None, o) for p, o in settings], TEXTS)]
+    )
     assert job.sweep == [
         toy.score(program, TEXTS, params, **options) for params, options in settings
     ]
@@ -109,7 +113,7 @@ def test_a_long_continuation_is_scored_within_the_memory_budget(toy):
 
 
 def test_an_echo_has_each_prompt_tokens_log_probability(toy):
-    (job,) = toy.run([toy._prepare_echo([EOS, *"aé".encode()], 2)])
+    (job,) = toy.run([toy._engine.echo([EOS, *"aé".encode()], 2)])
     assert "".join(job.pieces) == "aé" and job.pieces[0].logprob is None
     expected = [float(logprobs[token]) for logprobs, token in steps("", "aé")]
     assert [piece.logprob for piece in job.pieces[1:]] == pytest.approx(expected)
@@ -117,7 +121,13 @@ def test_an_echo_has_each_prompt_tokens_log_probability(toy):
 
 
 def test_a_prompt_of_token_ids_is_taken_as_it_is(toy):
-    (job,) = toy.run([toy._prepare_ids([EOS, 97], max_tokens=4, seed=0)])
+    (job,) = toy.run(
+        [
+            toy._engine.generation(
+                Request.of(BLANK, None, None, {"max_tokens": 4, "seed": 0}, token_ids=[EOS, 97])
+            )
+        ]
+    )
     assert job.completions == toy.generate(compile("a"), max_tokens=4, seed=0)
     with pytest.raises(boolang.OptionError, match="token ids below 259"):
-        toy._prepare_ids([999])
+        toy._engine.generation(Request(BLANK, token_ids=[999]))

@@ -51,7 +51,7 @@ def test_no_token_changes(options, draft):
             ]
         )
         assert on == off
-    assert not vm.backend.live and not (draft and vm._draft.backend.live)
+    assert not vm.backend.live and not (draft and vm._engine._draft.backend.live)
 
 
 def passes(backend, draft=None, **options):

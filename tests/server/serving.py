@@ -86,7 +86,7 @@ def letters_vm(function=letters, **settings):
 def listening(vm, files=None, api_key=None, hosts=(), origins=(), **limits):
     """The VM, as the model `toy`, and the sources in `files` under their names. It is not run."""
     programs = {name: boolang.compile(source) for name, source in (files or {}).items()}
-    aliases = load_aliases(vm, vm._library.bound, programs.values())
+    aliases = load_aliases(vm, vm._engine.bound, programs.values())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(listener.getsockname()[1], vm.backend)
         catalogue = Catalogue("toy", programs, Limits(**limits), aliases)

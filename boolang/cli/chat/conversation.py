@@ -13,8 +13,7 @@ from ...common.options import CONSTRAINTS, GENERATION_OPTIONS, RULES, resolve_op
 from ..samples import first_variant
 
 if TYPE_CHECKING:
-    from ...runtime.generation import Piece
-    from ...vm import VM
+    from ...vm import VM, Piece
 
 Message = dict[str, Any]
 

@@ -13,14 +13,15 @@ import click
 
 from ...common.display import printable, to_json
 from ...common.errors import BoolangError, ContextError, OptionError, did_you_mean
+from ...common.files import write_file
 from ..inputs import holds_messages
-from ..output import echo_json, report, write_file
+from ..output import echo_json, report
 from ..samples import SamplePrinter, sample_record, shortfall
 from . import settings
 from .conversation import Conversation
 
 if TYPE_CHECKING:
-    from ...runtime.generation import Piece
+    from ...vm import Piece
 
 _COMMAND = re.compile(r"/([a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)  # so /etc/hosts is a message
 _MAKE_ROOM = "/drop N forgets the N oldest turns, and /retry then answers; /save FILE keeps them"

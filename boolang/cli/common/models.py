@@ -72,7 +72,7 @@ class ModelChoice:
 
     def _load(self, name: str, programs: Sequence[Program]) -> "VM":
         with loading(name):
-            from ...vm import VM
+            from ...vm import VM, engine_of
 
             vm = VM(
                 name,
@@ -84,7 +84,7 @@ class ModelChoice:
                 trust_remote_code=self.trust_remote_code,
             )
             for program in programs:
-                vm._load_models(program)
+                engine_of(vm).load(program)
         return vm
 
 
@@ -144,7 +144,7 @@ def model_options_with(about: str, **more: Decorator) -> Decorator:
         "dtype": click.option(
             "--dtype",
             type=click.Choice(DTYPES),
-            help="The weights' precision.  [default: float32 on a CPU, half on a GPU]",
+            help="The weights' precision.  [default: float32, where it fits]",
         ),
         "trust_remote_code": click.option(
             "--trust-remote-code", is_flag=True, help="Let the model run its own Python code."

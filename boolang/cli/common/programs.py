@@ -13,7 +13,7 @@ from ...common.errors import BoolangError, OptionError
 from ...common.files import open_file, read_text
 from ...common.limits import MAX_VARIANTS
 from ...common.options import resolve_options
-from ...common.terms import DIALECTS
+from ...common.terms import DEFAULT_DIALECT, DIALECTS
 from ...compiler import Compiled, compile_source
 from ...loader import read_program
 from ..inputs import assignments, claim_stdin, read_messages
@@ -65,7 +65,9 @@ class ProgramSource:
 
 
 def load_file(file: str, dialect: str | None, max_variants: int) -> Compiled:
-    if not os.path.exists(file) and any(char in file for char in " {|&~"):
+    if not os.path.exists(file) and any(
+        char in file for char in [" ", "{", *DIALECTS[DEFAULT_DIALECT]]
+    ):
         raise BoolangError(f"there is no file {file!r:.80}", hint="an expression goes after -e")
     with open_file(file) as stream:
         return read_program(stream, file, dialect, max_variants)

@@ -10,20 +10,19 @@ from ...vm import VM
 from ..catalogue import Catalogue
 from ..events import Json, event_stream, named_event_stream
 from ..refusals import blaming, json_response
-from ..streams import Ticket
-from .bodies import ChatBody, CompletionBody, Generation
+from .bodies import ChatBody, CompletionBody, GenerationBody
 from .output import Echo, Output
-from .processor import Clerk, Commission
+from .processor import Processor
 from .replies import ChatReply, CompletionReply, Reply
 from .responses_body import ResponsesBody
 from .responses_reply import ResponsesReply
 
-Body = TypeVar("Body", bound=Generation)
+Body = TypeVar("Body", bound=GenerationBody)
 
 
 def api_routes(catalogue: Catalogue, vm: VM, can_chat: bool) -> APIRouter:
     routes = APIRouter(prefix="/v1")
-    clerk = Clerk(catalogue, vm, can_chat)
+    processor = Processor(catalogue, vm, can_chat)
     started = int(time.time())
 
     def card(name: str) -> Json:
@@ -31,12 +30,9 @@ def api_routes(catalogue: Catalogue, vm: VM, can_chat: bool) -> APIRouter:
 
     async def start(request: Request, fields: type[Body]) -> tuple[Body, Output]:
         body = await run_in_threadpool(fields.parse, request.state.body)
-        commission = await run_in_threadpool(clerk.commission, body)
-        request.state.visit.model = commission.model
-        model = body.model or catalogue.model
-        return body, await _start(request.state.ticket, commission, model, vm)
+        return body, await processor.start(body, request.state.stream)
 
-    async def answer(body: Generation, reply: Reply) -> Response:
+    async def answer(body: GenerationBody, reply: Reply) -> Response:
         if body.stream:
             return event_stream(reply.chunks(body.stream_options.include_usage))
         return await run_in_threadpool(json_response, await reply.whole())
@@ -69,22 +65,3 @@ def api_routes(catalogue: Catalogue, vm: VM, can_chat: bool) -> APIRouter:
         return json_response(card(name))
 
     return routes
-
-
-async def _start(ticket: Ticket, commission: Commission, model: str, vm: VM) -> Output:
-    jobs, receipt = await ticket.prepare(commission.orders)
-    echoes = [Echo(text, ()) for text in commission.echoes]
-    if echoes and (top := commission.top_logprobs) is not None:
-        with blaming("echo"):
-            readings = [vm._prepare_echo(job.prompt_ids, top) for job in jobs]
-        ticket.submit(readings)
-        async for _ in ticket.steps():
-            pass
-        echoes = [
-            Echo.of(text, reading.pieces, order.ids, vm.tokenizer)
-            for text, reading, order in zip(
-                commission.echoes, readings, commission.orders, strict=True
-            )
-        ]
-    ticket.submit(jobs)
-    return Output(model, commission, receipt, echoes, ticket.steps(), vm.backend)

@@ -1,19 +1,23 @@
 """The fields of OpenAI's two completion routes, and those that /v1/responses shares."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from ...common.display import listed
 from ...common.limits import MAX_WEIGHT
-from ...common.options import CONSTRAINTS
-from ..fields import Fields, ParamValues, Sampling, Table, Texts
+from ...common.options import CONSTRAINTS, SERVED_OPTIONS, flag_name
+from ...common.errors import BoolangError
+from ..fields import Fields, ParamValues, OptionFields, Table, Texts
 from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS, Limits
 from ..messages import Messages
 from ..refusals import Refusal, blaming
 from .tool_fields import ChatTool, ChoiceField, Function, ToolChoice, as_choice
+
+_LENGTHS = ("max_completion_tokens", "max_output_tokens")
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Annotated[str, Field(pattern=r"^[a-z]{1,20}$")]
@@ -46,10 +50,10 @@ class ResponseFormat(Fields):
         return self.json_schema.definition
 
 
-class Generation(Sampling):
+class GenerationBody(OptionFields):
     """What all three routes share."""
 
-    labels = (
+    labels: ClassVar[tuple[str, ...]] = (
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -59,7 +63,7 @@ class Generation(Sampling):
         "service_tier",
         "user",
     )
-    harmless = {
+    harmless: ClassVar[dict[str, tuple[Any, ...]]] = {
         "best_of": (1,),
         "echo": (False,),
         "suffix": ("",),
@@ -79,29 +83,12 @@ class Generation(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     store: bool = False
-    n: int | None = None
-    stop: Texts | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Table | None = None
     response_format: ResponseFormat | None = None
 
     boolang: bool = False
     params: ParamValues = {}
     negative_prompt: str | None = None
     guidance_scale: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] | None = None
-    greedy: bool | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    cutoff: float | None = None
-    calibrate: bool | None = None
-    balance: bool | None = None
-    judge_top_k: int | None = None
-    speculate: bool | None = None
-    ban: Texts | None = None
-    choices: Texts | None = None
-    regex: str | None = None
-    json_schema: Table | None = None
     chat_template_kwargs: Table = {}
 
     @field_validator("stop", "ban")
@@ -109,26 +96,49 @@ class Generation(Sampling):
     def _without_empty(cls, texts: list[str]) -> list[str]:
         return [text for text in texts if text]
 
-    def options(self, limits: Limits) -> dict[str, Any]:
-        """In boolang's terms, where other servers have values that it lacks."""
-        usual: dict[str, Any] = {}
-        if not self.logit_bias:  # an empty one leaves a file's own in place
-            usual["logit_bias"] = None
+    def options(self) -> dict[str, Any]:
+        """Those that were given, with other servers' special values in boolang's terms."""
+        values = {name: getattr(self, self._field_of(name), None) for name in SERVED_OPTIONS}
+        values["json_schema"] = self.json_schema
+        # An empty logit_bias leaves a file's own in place.
+        values["logit_bias"] = self.logit_bias or None
+        options = {name: value for name, value in values.items() if value not in (None, [])}
         if self.top_k == -1:
-            usual["top_k"] = 0
+            options["top_k"] = 0
         if self.top_p == 0:  # which leaves the likeliest token alone
-            usual |= {"top_p": 1.0, "top_k": 1}
+            options |= {"top_p": 1.0, "top_k": 1}
         if self.seed == -1:  # not None, or a file's own seed would apply
-            usual["seed"] = secrets.randbits(63)
-        options = Sampling.options(self.model_copy(update=usual), limits)
+            options["seed"] = secrets.randbits(63)
+        if "temperature" in options:
+            options.setdefault("greedy", False)  # or a header's `greedy` would silence it
         given = [name for name in CONSTRAINTS if name in options]
         if (schema := self.wanted_schema) is not None:
             given.append(self.format_field)
-            with blaming(self.format_field):
-                options["json_schema"] = limits.checked("json_schema", schema)
+            options["json_schema"] = schema
         if len(given) > 1:
             raise Refusal(f"give one constraint at a time, not {listed(given)}", given[-1])
         return options
+
+    @contextmanager
+    def blaming_options(self) -> Iterator[None]:
+        """An error about an option names the field that set it."""
+        try:
+            yield
+        except BoolangError as error:
+            if (option := error._option) is None:
+                raise
+            field = self._field_of(option)
+            if field != self.format_field and getattr(self, field, None) is None:
+                raise Refusal.of(error, self.prompt_field) from None  # a header set it
+            error.message = error.message.replace(flag_name(option), field, 1)
+            raise Refusal.of(error, field) from None
+
+    def _field_of(self, option: str) -> str:
+        if option == "max_tokens":
+            return next((n for n in _LENGTHS if getattr(self, n, None) is not None), option)
+        if option == "json_schema" and self.wanted_schema is not None:
+            return self.format_field
+        return "chat_template_kwargs" if option == "template_args" else option
 
     @property
     def wanted_schema(self) -> Table | None:
@@ -145,7 +155,7 @@ def _as_prompts(value: Any) -> Any:
     return [value] if is_one else value
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt_field = "prompt"
 
     prompt: Annotated[list[Any], Field(min_length=1), BeforeValidator(_as_prompts)]
@@ -157,14 +167,16 @@ class CompletionBody(Generation):
         return self.logprobs
 
 
-class Conversation(Generation):
+class ConversationBody(GenerationBody):
     """What the chat route and /v1/responses share."""
 
     negative_system_prompt: str | None = None
     negative_messages: Messages | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    top_logprobs: TopCount = 0
+    top_logprobs: _LENGTHS = ("max_completion_tokens", "max_output_tokens")
+
+TopCount = 0
 
     @property
     def turns(self) -> list[dict[str, Any]]:
@@ -183,8 +195,8 @@ class Conversation(Generation):
         return self.reasoning_effort
 
 
-class ChatBody(Conversation):
-    remedies = {
+class ChatBody(ConversationBody):
+    remedies: ClassVar[dict[str, str]] = {
         "functions": "tools has replaced it",
         "function_call": "tool_choice has replaced it",
     }

@@ -4,8 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-from ...backends.tokenizer import Tokenizer
-from ...runtime.generation import Piece
+from ...vm import Piece, Tokenizer
 from ..events import Json
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

@@ -4,12 +4,10 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...backends.base import Backend
-from ...backends.tokenizer import Tokenizer
-from ...runtime.generation import Piece
-from ..streams import Receipt, TaggedPiece
-from ..tools.calling import CallReader, ToolCall
-from .processor import Commission
+from ...bytecode.request import Request
+from ...vm import Backend, Piece, Tokenizer
+from ..streams import Steps
+from ..tools.calling import Calling, CallReader, ToolCall
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
@@ -47,21 +45,23 @@ class Delta:
 class Output:
     def __init__(
         self,
+        *,
         model: str,
-        commission: Commission,
-        receipt: Receipt,
-        echoes: Sequence[Echo],
-        steps: AsyncIterator[list[TaggedPiece]],
         backend: Backend,
+        requests: Sequence[Request],
+        calling: Calling | None,
+        echoes: Sequence[Echo],
+        prompt_tokens: int,
+        warnings: list[str],
+        steps: Steps,
     ) -> None:
         self.model, self.tokenizer, self._eos_ids = model, backend.tokenizer, backend.eos_ids
-        self.prompt_tokens, self.warnings = receipt
+        self.prompt_tokens, self.warnings = prompt_tokens, warnings
         self.output_tokens = self.reasoning_tokens = 0
-        self.has_logprobs = commission.top_logprobs is not None
-        self._n, self._steps = commission.n, steps
-        self.choices = commission.n * len(commission.orders)
-        self.echoes = [echo for echo in echoes for _ in range(commission.n)]
-        calling = commission.calling
+        self.has_logprobs = requests[0].logprobs is not None
+        self._n, self._steps = requests[0].options.n, steps
+        self.choices = self._n * len(requests)
+        self.echoes = [echo for echo in echoes for _ in range(self._n)]
         self._readers = [CallReader(calling) for _ in range(self.choices)] if calling else []
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
@@ -80,10 +80,10 @@ class Output:
                 choice.calls, choice.finish_reason = delta.calls, delta.finish_reason
         return choices
 
-    def _delta(self, order: int, piece: Piece) -> Delta:
+    def _delta(self, prompt: int, piece: Piece) -> Delta:
         self.output_tokens += piece.token_id is not None
         self.reasoning_tokens += piece._is_reasoning
-        delta = Delta(order * self._n + piece.sample, piece.reasoning, piece.text)
+        delta = Delta(prompt * self._n + piece.sample, piece.reasoning, piece.text)
         delta.finish_reason = _FINISH_REASONS.get(piece.finish_reason or "")
         if piece.logprob is not None and not (
             piece._is_reasoning or piece.token_id in self._eos_ids

@@ -1,115 +1,148 @@
-"""A request's body turned into orders."""
+"""A body turned into the VM's requests, and those started."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
+
+from fastapi.concurrency import run_in_threadpool
 
 from ...bytecode.conversation import BLANK
 from ...bytecode.program import Program
-from ...bytecode.request import Order
+from ...bytecode.request import Request
 from ...common.display import listed
 from ...common.errors import BoolangWarning, OptionError, did_you_mean
-from ...common.options import CONSTRAINTS, Options, resolve_options
-from ...vm import VM
-from ..catalogue import Catalogue, Offer
+from ...common.grammar import grammar_of
+from ...common.options import Options, resolve_options
+from ...vm import VM, GenerationJob, engine_of
+from ..catalogue import Catalogue, ServedModel
 from ..limits import check
 from ..refusals import Refusal, blaming
+from ..streams import RequestStream, warnings_of
 from ..tools.calling import Calling
-from .bodies import CompletionBody, Conversation, Generation
+from .bodies import CompletionBody, ConversationBody, GenerationBody
+from .output import Echo, Output
 from .steering import Turns, from_source, from_text, guidance_scale
 from .tool_use import ToolUse
 
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-class Commission(NamedTuple):
-    """All that a request asks for."""
-
-    model: str
-    """As the server lists it, with no parameters."""
-    orders: Sequence[Order]
-    """One for each prompt."""
-    n: int
-    top_logprobs: int | None
-    calling: Calling | None
-    echoes: Sequence[str]
-
-
-class Clerk:
+class Processor:
     def __init__(self, catalogue: Catalogue, vm: VM, can_chat: bool) -> None:
         self._catalogue, self._limits = catalogue, catalogue.limits
         self._tokenizer, self._reads_prompt_apart = vm.tokenizer, vm.backend.encoder_decoder
-        self._tool_use, self._can_chat = ToolUse(vm), can_chat
+        self._vm, self._tool_use, self._can_chat = vm, ToolUse(vm), can_chat
 
-    def commission(self, body: Generation) -> Commission:
-        offer = self._catalogue.find(body.model)
-        given = body.options(self._limits)
+    async def start(self, body: GenerationBody, stream: RequestStream) -> Output:
+        served = self._catalogue.find(body.model)
+        with body.blaming_options():
+            requests, calling = await run_in_threadpool(self._requests, served, body)
+            texts = self._echoed(requests, served, body) if isinstance(body, CompletionBody) else []
+            stream.stats.model = served.name
+            jobs = await stream.prepare(requests)
+        echoes = [Echo(text, ()) for text in texts]
+        if texts and body.top_count is not None:
+            echoes = await self._scored_echoes(texts, requests, jobs, stream)
+        return Output(
+            model=body.model or self._catalogue.model,
+            backend=self._vm.backend,
+            requests=requests,
+            calling=calling,
+            echoes=echoes,
+            prompt_tokens=stream.stats.prompt_tokens,
+            warnings=warnings_of(jobs),
+            steps=stream.start(jobs),
+        )
+
+    def _requests(
+        self, served: ServedModel, body: GenerationBody
+    ) -> tuple[list[Request], Calling | None]:
+        """One for each prompt, and the tools that they may call."""
+        self._limits.check_options(given := body.options())
         with blaming(body.prompt_field):
-            orders = self._orders(offer, body)
-        program = orders[0].program
-        params = {**offer.params, **body.params}
-        _check_params(program, set(program.parameters) - set(orders[0].params), params, body)
+            requests = self._prompts(served, body)
+        program = requests[0].program
+        params = {**served.params, **body.params}
+        _check_params(program, set(program.parameters) - set(requests[0].params), params, body)
 
-        options = self._options(program, given, body)
-        if options["n"] > 1:
-            with blaming("n"):
-                self._limits.check_option("n", options["n"] * len(orders))
-        warnings = self._template_args(options, body)
+        given = self._options(program, given, body)
+        if given["n"] > 1:
+            self._limits.check_options({"n": given["n"] * len(requests)})
+        warnings = self._template_args(given, body)
         if body.store:
             warnings.append(BoolangWarning("store has no effect: the server keeps nothing"))
+        options = resolve_options(program.header.options, given)
         calling = grammar = None
-        if isinstance(body, Conversation):
+        if isinstance(body, ConversationBody):
             with blaming("tools"):
-                calling = self._tool_use.calling(
-                    body, resolve_options(program.header.options, given)
-                )
-                grammar = calling.grammar() if calling else None
+                calling = self._tool_use.calling(body, options)
             if calling:
+                grammar_of(options)  # a bad schema for the answer is not the tools' fault
+                with blaming("tools"):
+                    grammar = calling.grammar()
                 tools = [function.for_template() for function in body.functions]
-                options["template_args"] = {**options.get("template_args", {}), "tools": tools}
-                options = {name: options[name] for name in options if name not in CONSTRAINTS}
+                arguments = {**(options.template_args or {}), "tools": tools}
+                options = replace(options, template_args=arguments)
                 warnings += calling.warnings()
-        orders = [
+        requests = [
             replace(
-                order,
-                params={**params, **order.params},
+                request,
+                params={**params, **request.params},
                 options=options,
-                warnings=[*order.warnings, *warnings],
+                given=list(given),
+                logprobs=body.top_count,
                 grammar=grammar,
+                warnings=[*request.warnings, *warnings],
             )
-            for order in orders
+            for request in requests
         ]
         with blaming(body.prompt_field):
-            self._catalogue.check_size(orders)
-        echoes = self._echoes(orders, offer, body) if isinstance(body, CompletionBody) else []
-        return Commission(offer.name, orders, options["n"], body.top_count, calling, echoes)
+            self._catalogue.check_size(requests)
+        return requests, calling
 
-    def _orders(self, offer: Offer, body: Generation) -> list[Order]:
+    async def _scored_echoes(
+        self,
+        texts: Sequence[str],
+        requests: Sequence[Request],
+        jobs: Sequence[GenerationJob],
+        stream: RequestStream,
+    ) -> list[Echo]:
+        with blaming("echo"):
+            top = requests[0].logprobs or 0
+            scorings = [engine_of(self._vm).echo(job.prompt_ids, top) for job in jobs]
+        async for _ in stream.start(scorings):
+            pass
+        return [
+            Echo.of(text, scoring.pieces, request.token_ids, self._tokenizer)
+            for text, scoring, request in zip(texts, scorings, requests, strict=True)
+        ]
+
+    def _prompts(self, served: ServedModel, body: GenerationBody) -> list[Request]:
         prompts: Sequence[str | Turns]
         warnings = []
         if isinstance(body, CompletionBody):
             most = max(self._limits.max_prompts, self._limits.max_n)
             check(len(body.prompt), most, "prompts", "--max-prompts")
             texts = [self._text(prompt, index) for index, prompt in enumerate(body.prompt)]
-            is_plain = offer.program is BLANK and not body.boolang and guidance_scale(body) == 1
+            is_plain = served.program is BLANK and not body.boolang and guidance_scale(body) == 1
             prompts = texts
             if not is_plain and any(map(self._changes_as_text, body.prompt, texts)):
                 message = "a program runs on text, and these token ids are not the text's own"
                 warnings.append(BoolangWarning(message, hint="send the prompt as text"))
         else:
-            assert isinstance(body, Conversation)
+            assert isinstance(body, ConversationBody)
             self._check_chat_model()
             prompts = [self._tool_use.history(body.turns)]
         if body.boolang:
-            orders = [from_source(self._catalogue, offer, prompts, body)]
+            requests = [from_source(self._catalogue, served, prompts, body)]
         else:
-            orders = from_text(offer, prompts, body)
+            requests = from_text(served, prompts, body)
         if isinstance(body, CompletionBody) and is_plain:
-            orders = [
-                order if isinstance(prompt, str) else replace(order, ids=prompt)
-                for order, prompt in zip(orders, body.prompt, strict=True)
+            requests = [
+                request if isinstance(prompt, str) else replace(request, token_ids=prompt)
+                for request, prompt in zip(requests, body.prompt, strict=True)
             ]
-        return [replace(order, warnings=[*order.warnings, *warnings]) for order in orders]
+        return [replace(request, warnings=[*request.warnings, *warnings]) for request in requests]
 
     def _check_chat_model(self) -> None:
         """The VM's own hint is for someone who runs a program, and a client runs none."""
@@ -131,39 +164,43 @@ class Clerk:
     def _changes_as_text(self, prompt: str | list[int], text: str) -> bool:
         return not isinstance(prompt, str) and self._tokenizer.encode(text) != prompt
 
-    def _options(self, program: Program, given: dict[str, Any], body: Generation) -> dict[str, Any]:
+    def _options(
+        self, program: Program, given: dict[str, Any], body: GenerationBody
+    ) -> dict[str, Any]:
         """What overrides the header, with `n` and `max_tokens` settled."""
         header, most = program.header.options, self._limits.max_output_tokens
         # A chat application sets no length and expects a whole reply, and one only.
-        length = most if isinstance(body, Conversation) else min(Options.max_tokens, most)
+        length = most if isinstance(body, ConversationBody) else min(Options.max_tokens, most)
         options = {
             "n": header.get("n", 1) if body.boolang else 1,
             "max_tokens": header.get("max_tokens", length),
-            "logprobs": body.top_count,
             **given,
         }
         if "ban" in given and not body.boolang:  # a client cannot lift what a served file bans
             options["ban"] = (*header.get("ban", ()), *given["ban"])
         return options
 
-    def _template_args(self, options: dict[str, Any], body: Generation) -> list[BoolangWarning]:
+    def _template_args(self, options: dict[str, Any], body: GenerationBody) -> list[BoolangWarning]:
         """Set them, and return the warnings of what the template has no place for."""
         source = self._tokenizer.chat_template or ""
-        effort = body.effort if isinstance(body, Conversation) else None
+        effort = body.effort if isinstance(body, ConversationBody) else None
         switches = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         known = {name: value for name, value in switches.items() if effort and name in source}
-        with blaming("chat_template_kwargs"):
-            given = self._limits.checked("template_args", body.chat_template_kwargs)
+        given = body.chat_template_kwargs
         if known or given:
             options["template_args"] = known | given
         if known or effort in (None, "none"):
             return []
         return [BoolangWarning("the reasoning effort has no effect: the chat template has none")]
 
-    def _echoes(self, orders: Sequence[Order], offer: Offer, body: CompletionBody) -> list[str]:
+    def _echoed(
+        self, requests: Sequence[Request], served: ServedModel, body: CompletionBody
+    ) -> list[str]:
         if not body.echo:
             return []
-        is_steered = offer.program is not BLANK or body.boolang or len(orders[0].program.loads) > 1
+        is_steered = (
+            served.program is not BLANK or body.boolang or len(requests[0].program.loads) > 1
+        )
         if body.logprobs is not None and is_steered:
             message = "echo with logprobs is for a plain prompt: a program steers only what follows"
             raise Refusal(message, "echo")
@@ -174,7 +211,7 @@ class Clerk:
 
 
 def _check_params(
-    program: Program, own: Collection[str], params: Collection[str], body: Generation
+    program: Program, own: Collection[str], params: Collection[str], body: GenerationBody
 ) -> None:
     if (unknown := next((name for name in params if name not in own), None)) is not None:
         hint = did_you_mean(unknown[:100], own)

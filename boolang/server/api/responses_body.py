@@ -1,7 +1,7 @@
 """The fields of /v1/responses, read as a chat."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -9,7 +9,7 @@ from ..fields import Fields, Table, Texts
 from ..limits import MAX_MESSAGES, MAX_TOOLS
 from ..messages import CalledFunction, Message, Parts, PastCall
 from ..refusals import Refusal
-from .bodies import Conversation, Effort, NamedSchema
+from .bodies import ConversationBody, Effort, NamedSchema
 from .tool_fields import ChoiceField, Function, ResponsesTool, ToolChoice, as_choice
 
 _STATELESS = "the server keeps nothing between requests: send the whole conversation as input"
@@ -47,9 +47,16 @@ class ReasoningSettings(Fields):
     effort: Effort | None = None
 
 
-class ResponsesBody(Conversation):
-    harmless = {**Conversation.harmless, "background": (False,), "truncation": ("disabled",)}
-    remedies = {"previous_response_id": _STATELESS, "conversation": _STATELESS}
+class ResponsesBody(ConversationBody):
+    harmless: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **ConversationBody.harmless,
+        "background": (False,),
+        "truncation": ("disabled",),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        "previous_response_id": _STATELESS,
+        "conversation": _STATELESS,
+    }
     prompt_field, format_field = "input", "text.format"
 
     input: Annotated[

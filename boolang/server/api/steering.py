@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from ...bytecode.conversation import BLANK, INPUT, takes_input, with_messages, with_prompt
-from ...bytecode.request import Order
+from ...bytecode.request import Request
 from ...common.errors import BoolangWarning, OptionError
 from ...common.terms import ROLES, Role
 from ...compiler import blend, contrast
 from ...lexer import BOM
 from ...syntax.header_text import OPENING
-from ..catalogue import Catalogue, Offer
+from ..catalogue import Catalogue, ServedModel
 from ..limits import check_sources
 from ..refusals import Refusal, blaming
-from .bodies import Conversation, Generation
+from .bodies import ConversationBody, GenerationBody
 
 Turns = list[dict[str, Any]]
 
@@ -22,33 +22,37 @@ _DEFAULT_SCALE = 2.0  # a plain ~
 _NEGATIVES = ("negative_prompt", "negative_system_prompt", "negative_messages")
 
 
-def guidance_scale(body: Generation) -> float:
+def guidance_scale(body: GenerationBody) -> float:
     if body.guidance_scale is not None:
         return body.guidance_scale
     return _DEFAULT_SCALE if _given_negative(body) else 1
 
 
-def from_text(offer: Offer, prompts: Sequence[str | Turns], body: Generation) -> list[Order]:
-    orders = [_filled(offer, prompt, "client") for prompt in prompts]
+def from_text(
+    served: ServedModel, prompts: Sequence[str | Turns], body: GenerationBody
+) -> list[Request]:
+    requests = [_filled(served, prompt, "client") for prompt in prompts]
     if (scale := guidance_scale(body)) == 1:
-        return [replace(order, warnings=_negative_is_off(body)) for order in orders]
-    if dialect := offer.program.header.dialect:
-        message = f"{offer.name} is in the {dialect} dialect, which has no weights"
+        return [replace(request, warnings=_negative_is_off(body)) for request in requests]
+    if dialect := served.program.header.dialect:
+        message = f"{served.name} is in the {dialect} dialect, which has no weights"
         raise Refusal(message, _given_negative(body) or "guidance_scale")
-    negative = _filled(offer, _negative(prompts[0], body), "negative")
+    negative = _filled(served, _negative(prompts[0], body), "negative")
     # Guidance is scale·A + (1 − scale)·B in log space: a division above 1, and a product below.
     join, weight = (contrast, scale - 1) if scale > 1 else (blend, scale)
     return [
-        Order(join(order.program, negative.program, weight), {**order.params, **negative.params})
-        for order in orders
+        Request(
+            join(request.program, negative.program, weight), {**request.params, **negative.params}
+        )
+        for request in requests
     ]
 
 
 def from_source(
-    catalogue: Catalogue, offer: Offer, prompts: Sequence[str | Turns], body: Generation
-) -> Order:
-    if offer.program is not BLANK:
-        message = f"{offer.name} takes plain text: send source to the model {catalogue.model}"
+    catalogue: Catalogue, served: ServedModel, prompts: Sequence[str | Turns], body: GenerationBody
+) -> Request:
+    if served.program is not BLANK:
+        message = f"{served.name} takes plain text: send source to the model {catalogue.model}"
         raise Refusal(message, "boolang")
     if guidance_scale(body) != 1:
         message = "negative_prompt and guidance_scale are for plain text: in source, write A~B"
@@ -57,13 +61,13 @@ def from_source(
         raise OptionError("with boolang, a request takes one prompt")
     if isinstance(prompts[0], str):
         program, warnings = catalogue.compile(prompts[0], "prompt")
-        order = Order(program, warnings=warnings)
+        request = Request(program, warnings=warnings)
     else:
-        order = _from_source_messages(catalogue, prompts[0])
-    return replace(order, warnings=[*order.warnings, *_negative_is_off(body)])
+        request = _from_source_messages(catalogue, prompts[0])
+    return replace(request, warnings=[*request.warnings, *_negative_is_off(body)])
 
 
-def _from_source_messages(catalogue: Catalogue, turns: Turns) -> Order:
+def _from_source_messages(catalogue: Catalogue, turns: Turns) -> Request:
     """Each message is a group of its own, so an operator reaches no further than its text."""
     check_sources([turn["content"] for turn in turns])
     warnings = []
@@ -79,30 +83,30 @@ def _from_source_messages(catalogue: Catalogue, turns: Turns) -> Order:
             warnings += catalogue.compile(turn["content"], name).warnings
     # The line join ends a comment that would swallow the brace.
     source = "".join(f"{Role(turn['role'])} {{{turn['content']}\\\n}}" for turn in turns)
-    return Order(catalogue.compile_joined(source), warnings=warnings)
+    return Request(catalogue.compile_joined(source), warnings=warnings)
 
 
-def _filled(offer: Offer, prompt: str | Turns, side: str) -> Order:
+def _filled(served: ServedModel, prompt: str | Turns, side: str) -> Request:
     if isinstance(prompt, str):
-        return Order(*with_prompt(offer.program, prompt, side))
-    if takes_input(offer.program) and all(turn["role"] != "user" for turn in prompt):
-        raise OptionError(f"{offer.name} needs a user message to fill {INPUT}")
-    return Order(*with_messages(offer.program, prompt, side))
+        return Request(*with_prompt(served.program, prompt, side))
+    if takes_input(served.program) and all(turn["role"] != "user" for turn in prompt):
+        raise OptionError(f"{served.name} needs a user message to fill {INPUT}")
+    return Request(*with_messages(served.program, prompt, side))
 
 
-def _given_negative(body: Generation) -> str | None:
+def _given_negative(body: GenerationBody) -> str | None:
     return next((name for name in _NEGATIVES if getattr(body, name, None)), None)
 
 
-def _negative_is_off(body: Generation) -> list[BoolangWarning]:
+def _negative_is_off(body: GenerationBody) -> list[BoolangWarning]:
     if not (name := _given_negative(body)):
         return []
     hint = f"raise the scale, or leave it out for {_DEFAULT_SCALE:g}"
     return [BoolangWarning(f"{name} is off at a guidance_scale of 1", hint=hint)]
 
 
-def _negative(prompt: str | Turns, body: Generation) -> str | Turns:
-    if isinstance(prompt, str) or not isinstance(body, Conversation):
+def _negative(prompt: str | Turns, body: GenerationBody) -> str | Turns:
+    if isinstance(prompt, str) or not isinstance(body, ConversationBody):
         return body.negative_prompt or ""
     if body.negative_messages:
         if (other := _given_negative(body)) != "negative_messages":

@@ -11,7 +11,7 @@ from ...vm import VM
 from ..refusals import Refusal
 from ..tools.calling import Calling
 from ..tools.syntax import Call, CallSyntax, learn_syntax
-from .bodies import Conversation
+from .bodies import ConversationBody
 
 
 class ToolUse:
@@ -26,7 +26,7 @@ class ToolUse:
         except ModelError as error:
             return str(error)
 
-    def calling(self, body: Conversation, options: Options) -> Calling | None:
+    def calling(self, body: ConversationBody, options: Options) -> Calling | None:
         """None where the tools cannot be called and need not be."""
         choice = body.choice
         if not body.functions:

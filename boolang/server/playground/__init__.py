@@ -74,10 +74,9 @@ def playground_routes(catalogue: Catalogue, can_chat: bool) -> APIRouter:
     async def run(request: Request) -> Response:
         draft = await run_in_threadpool(Draft.parse, request.state.body)
         wanted = await run_in_threadpool(lanes, draft, catalogue)
-        request.state.visit.model = catalogue.model
-        ticket = request.state.ticket
-        receipt = await ticket.start([lane.order for lane in wanted])
-        return event_stream(events(wanted, receipt, ticket.steps()))
+        request.state.stats.model = catalogue.model
+        jobs = await request.state.stream.prepare([lane.request for lane in wanted])
+        return event_stream(events(wanted, jobs, request.state.stream.start(jobs)))
 
     return routes
 

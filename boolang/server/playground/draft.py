@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...bytecode.conversation import INPUT, with_messages
-from ...bytecode.request import Order
+from ...bytecode.request import Request
 from ...common.display import to_json
 from ...common.errors import BoolangWarning, Source
 from ...common.header import Header
@@ -58,7 +58,7 @@ class Draft(Fields):
         limits.check_option(name, value := checked(name, _as_number(value)))
         return value
 
-    def order(self, catalogue: Catalogue) -> Order:
+    def request(self, catalogue: Catalogue) -> Request:
         program, warnings = catalogue.compile(self.source, "program", is_file=True)
         header = program.header
         given = {name: self.option(name, catalogue.limits) for name in OPTIONS}
@@ -74,17 +74,17 @@ class Draft(Fields):
         }
         if options.get("n", 1) != 1:
             warnings.append(BoolangWarning("the header's n has no effect: each text is one sample"))
-        return Order(program, params, options | {"n": 1}, warnings)
+        return Request.of(program, params, None, options | {"n": 1}, warnings=warnings)
 
-    def in_conversation(self, order: Order) -> Order:
-        """The order with the messages, if there are any. Each turn draws its own noise."""
+    def in_conversation(self, request: Request) -> Request:
+        """The request with the messages, if there are any. Each turn draws its own noise."""
         if not self.messages:
-            return order
-        program, values = with_messages(order.program, self.messages)
+            return request
+        program, values = with_messages(request.program, self.messages)
         params = {name: value for name, value in order.params.items() if name != INPUT.name}
         replies = sum(message["role"] == "assistant" for message in self.messages)
-        options = {**order.options, "seed": order.options["seed"] + replies}
-        return replace(order, program=program, params=params | values, options=options)
+        options = replace(request.options, seed=(request.options.seed or 0) + replies)
+        return replace(request, program=program, params=params | values, options=options)
 
     @property
     def text(self) -> Source:
@@ -92,16 +92,20 @@ class Draft(Fields):
 
     def as_file(self, catalogue: Catalogue) -> str:
         """The source under a header that holds the page's settings, so `run` repeats it."""
-        order = self.order(catalogue)
+        request = self.request(catalogue)
         header, start = read_header(self.text)
-        options = dict(order.options)
+        options = given_options(request)
         for name, usual in (("n", 1), ("greedy", False)):
             if options.get(name) == usual:
                 del options[name]
         lines = _toml_lines(replace(header, options=options, params={}).to_table())
-        if order.params:
-            lines += ["", "[params]", *_toml_lines(dict(order.params))]
+        if request.params:
+            lines += ["", "[params]", *_toml_lines(dict(request.params))]
         return "\n".join(["+++", *lines, "+++", self.text.text[start:].removesuffix("\n"), ""])
+
+
+def given_options(request: Request) -> dict[str, Any]:
+    return {name: getattr(request.options, name) for name in request.given}
 
 
 def own_options(header: Header, limits: Limits) -> dict[str, Any]:

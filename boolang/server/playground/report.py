@@ -5,6 +5,7 @@ from contextlib import suppress
 from ...bytecode.instructions import load_size
 from ...bytecode.program import bind
 from ...common.errors import BoolangError, BoolangWarning
+from ...common.grammar import grammar_of
 from ...common.header import Header
 from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
@@ -29,15 +30,15 @@ def report(draft: Draft, catalogue: Catalogue) -> Json:
     # A refused field leaves the program worth showing.
     draft = draft.model_copy(update={problem["field"]: None for problem in problems})
     try:
-        own = draft.order(catalogue)
-        order = draft.in_conversation(own)
-        catalogue.check_size([order])
+        own = draft.request(catalogue)
+        request = draft.in_conversation(own)
+        catalogue.check_size([request])
         written = sum(map(load_size, own.program.loads))  # long names of parameters count here
         check(written, catalogue.limits.max_body_bytes, "bytes of listing", "--max-body-bytes")
-        options = resolve_options(order.options)
-        binding = bind(order.program, order.params, options.balance)
-        warnings = [*order.warnings, *binding.warnings(options.chat, balance=options.balance)]
-        found["variants"] = variant_list(Outline.of(order.program, order.params))
+        grammar_of(options := request.options)
+        binding = bind(request.program, request.params, options.balance)
+        warnings = [*request.warnings, *binding.warnings(options.chat, balance=options.balance)]
+        found["variants"] = variant_list(Outline.of(request.program, request.params))
         found["listing"] = own.program.disassemble()
         problems += [_problem(warning, draft.source) for warning in warnings]
     except BoolangError as error:

@@ -4,52 +4,53 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...bytecode.request import Order
+from ...bytecode.request import Request
 from ...explanation.markup import Passage
 from ...explanation.outline import Outline
 from ...explanation.sentence import ending
-from ...runtime.generation import Piece
+from ...vm import Job, Piece
 from ..catalogue import Catalogue
 from ..events import Json
 from ..limits import check
-from ..streams import Receipt, TaggedPiece
-from .draft import Draft
+from ..streams import Steps, warnings_of
+from .draft import Draft, given_options
 
 
 class Lane(NamedTuple):
     side: str
-    order: Order
+    request: Request
     passage: Passage
 
 
 def lanes(draft: Draft, catalogue: Catalogue) -> list[Lane]:
     """The plain and the steered text, or the steered text at each of a strip's values."""
-    own = draft.in_conversation(draft.order(catalogue))
-    steered = replace(own, options={**own.options, "explain": True})
+    own = draft.in_conversation(draft.request(catalogue))
+    steered = replace(own, explain=True)
     if strip := draft.strip:
         check(len(strip.values), catalogue.limits.max_n, "values in a strip", "--max-n")
-        orders = {
+        requests = {
             str(index): replace(steered, params={**own.params, strip.param: value})
             for index, value in enumerate(strip.values)
         }
     else:
         first = own.program.first_variant()
         params = {name: own.params[name] for name in first.parameters}
-        plain = Order(first, params, own.options, is_baseline=True)
-        orders = {"plain": plain, "steered": steered}
-    catalogue.check_size([order for side, order in orders.items() if side != "plain"])
+        plain = Request(first, params, own.options, own.given)
+        requests = {"plain": plain, "steered": steered}
+    catalogue.check_size([request for side, request in requests.items() if side != "plain"])
     return [
-        Lane(side, order, Passage(Outline.of(order.program, order.params)))
-        for side, order in orders.items()
+        Lane(side, request, Passage(Outline.of(request.program, request.params)))
+        for side, request in requests.items()
     ]
 
 
 async def events(
-    wanted: Sequence[Lane], receipt: Receipt, steps: AsyncIterator[list[TaggedPiece]]
+    wanted: Sequence[Lane], jobs: Sequence[Job], steps: Steps
 ) -> AsyncIterator[list[Json]]:
-    yield [{"seed": str(wanted[0].order.options["seed"]), "warnings": receipt.warnings}]
+    steered = (job for lane, job in zip(wanted, jobs, strict=True) if lane.side != "plain")
+    yield [{"seed": str(wanted[0].request.options.seed), "warnings": warnings_of(steered)}]
     async for step in steps:
-        yield [_event(wanted[tagged.order], tagged.piece) for tagged in step]
+        yield [_event(wanted[index], piece) for index, piece in step]
 
 
 def _event(lane: Lane, piece: Piece) -> Json:
@@ -58,5 +59,5 @@ def _event(lane: Lane, piece: Piece) -> Json:
     if fragment := lane.passage.add(piece.text, piece.record, is_last=reason is not None):
         event |= {"html": fragment.text, "record": fragment.record, "interest": fragment.interest}
     if reason:
-        event["ending"] = ending(reason, lane.order.options)
+        event["ending"] = ending(reason, given_options(lane.request))
     return event

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from ...common.errors import BoolangWarning, OptionError
 from ...common.grammar import checked_grammar, json_rule
-from ...runtime.generation import Piece
+from ...vm import Piece
 from .lark import Lark, Schema, quoted
 from .notations import JsonNotation, Tool
 from .syntax import CallSyntax

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ...backends.tokenizer import Tokenizer
 from ...common.errors import BoolangError, ModelError
+from ...vm import Tokenizer
 from .lark import CALL_ID, CALL_ID_PATTERN, split_at
 from .notations import JsonNotation, Notation, QuotedNotation, TaggedNotation, Tool
 
