@@ -30,7 +30,7 @@ CANDIDATES = [rf"\(context)~{negative}\:{w}" for negative in NEGATIVES for w in 
 
 
 def run(vm, passages, extra, results, log):
-    """Add the outcomes of the seven formulas and the extra conditions, for passages not yet done."""
+    """Add the outcomes of the seven formulas and the extra conditions, for the passages left."""
     keys = [(f.source, mode) for mode in lambada.MODES for f in lambada.FORMULAS.values()] + extra
     conditions = [lambada.Condition(boolang.compile(source), mode) for source, mode in keys]
     todo = passages[len(results) :]

@@ -13,9 +13,7 @@ from ..common.errors import BoolangError, BoolangWarning, ModelError, OptionErro
 from .chat_template import ChatTemplate, joined
 from .reasoning import ReasoningSplitter, find_markers
 
-_PLACEHOLDERS = range(
-    0x20000, 0x2A6D6
-)  # rare ideographs; `repr` would escape private-use characters
+_PLACEHOLDERS = range(0x20000, 0x2A6D6)  # rare ideographs, as `repr` escapes private-use ones
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

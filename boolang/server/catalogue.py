@@ -81,7 +81,7 @@ class Catalogue:
         limits = self.limits
         variants = max(len(request.program.loads) for request in requests)
         check(variants, limits.max_variants, "variants", "--max-variants")
-        parts = (part for request in requests for load in order.program.loads for part in load)
+        parts = (part for request in requests for load in request.program.loads for part in load)
         messages = sum(isinstance(part, Role) for part in parts)
         check(messages, MAX_VARIANT_MESSAGES, "messages in all variants")
         characters = sum(map(_characters, requests))

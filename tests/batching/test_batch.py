@@ -279,3 +279,27 @@ def test_a_fault_of_the_model_is_not_blamed_on_the_rows():
     vm.tokenizer.wrapped.chat_template = None
     with pytest.raises(ModelError, match="no chat template"):
         batch(vm, PROGRAM, animals(1), chat=True)
+
+
+def test_a_row_that_makes_the_backend_raise_fails_alone(toy):
+    def fragile(tokens):
+        if ord("!") in tokens[:3]:
+            raise RuntimeError("broken")
+        return toy_logits(tokens)
+
+    program, rows = boolang.compile(r"\(x)~"), [{"x": text} for text in ("a", "b!", "c")]
+
+    def run(vm):
+        records = boolang.batch(vm, program, rows, max_tokens=3, seed=0)
+        return sorted(records, key=lambda record: record["row"])
+
+    found, expected = run(boolang.VM(toy_backend(fragile))), run(toy)
+    assert found[1]["error"] == "RuntimeError: broken" and found[::2] == expected[::2]
+
+
+def test_a_backend_that_fails_on_everything_ends_the_job():
+    def dead(tokens):
+        raise RuntimeError("the device is gone")
+
+    with pytest.raises(RuntimeError, match="gone"):
+        list(boolang.batch(boolang.VM(toy_backend(dead)), boolang.compile(r"\(x)"), [{"x": "a"}]))

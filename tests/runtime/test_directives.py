@@ -65,7 +65,7 @@ def test_names_come_from_the_caller_and_then_the_header(tiny, tmp_path):
     assert vm._engine.load(program)[0]["x"].backend is vm.backend
 
     locked = boolang.VM(tiny)
-    locked._lock_models()
+    locked._engine.trusts_headers = False
     with pytest.raises(boolang.OptionError, match="only the server can bind"):
         locked.logprobs(program)
 

@@ -99,3 +99,13 @@ def test_a_processor_sees_what_the_cutoff_left_and_may_forbid_all_of_it():
 
     assert chosen(lambda ids, scores: scores.where(scores == scores.max(), -math.inf)) == 0
     assert chosen(lambda ids, scores: scores + torch.tensor([-math.inf, 0, 0])) == 1
+
+
+@pytest.mark.parametrize(
+    "truncation", [{"min_p": 0.5}, {"top_p": 0.7}, {"top_k": 2}, {"top_k": 0, "min_p": 0.5}]
+)
+def test_a_banned_token_has_no_say_in_truncation(truncation):
+    policy = Policy((), Options(**{"temperature": 1.0, "top_p": 1.0, **truncation}))
+    logprobs = torch.tensor([0.5, 0.3, 0.2]).log()
+    draws = [policy.choose([logprobs], str(key), forbids=lambda t: t == 0) for key in range(2000)]
+    assert set(draws) == {1, 2} and draws.count(1) / 2000 == pytest.approx(0.6, abs=0.03)

@@ -117,3 +117,40 @@ def test_steering_bans_and_constraints_start_with_the_answer(options, answer):
         compile(r"\@user {~!}"), greedy=True, **options
     )
     assert (completion.reasoning, completion.text) == ("xx", answer)
+
+
+QWEN = CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ m.content }}",
+)
+ALWAYS_OPEN = CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n").replace(
+    "{{ m.content }}", "{% if m.role == 'assistant' %}<think>\n{% endif %}{{ m.content }}"
+)
+
+
+@pytest.mark.parametrize(
+    "template, before_answer",
+    [
+        (CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"), "assistant\n"),
+        (QWEN, "assistant\n<think>\n\n</think>\n\n"),
+        (QWEN.replace("assistant\n", "assistant\n<think>\n"), "assistant\n<think>\n\n</think>\n\n"),
+        (ALWAYS_OPEN, "assistant\n<think>\n</think>\n\n"),
+    ],
+)
+def test_text_is_scored_where_the_answer_stands(template, before_answer):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(THINK)
+    tokenizer.chat_template = template
+
+    def knows_only_after_reasoning(tokens):
+        logits = torch.zeros(len(tokenizer))
+        logits[ord("Y" if tokenizer.decode(tokens).endswith(before_answer) else "N")] = 50
+        return logits
+
+    vm = boolang.VM(boolang.FunctionBackend(knows_only_after_reasoning, tokenizer))
+    program = compile(r"\@user {\(q)|Well?}")
+    assert vm.score(program, ["Y", "N"], {"q": "Hi"}) == pytest.approx([0, -50], abs=1e-3)
+    (record,) = boolang.batch(vm, program, [{"q": "Hi", "c": ["N", "Y"]}], choices="c")
+    assert record["winner"] == "Y"
+    # Token ids may hold a sample's own reasoning, so they follow the prompt as it is.
+    assert vm.score(program, [[ord("N")]], {"q": "Hi"}) == pytest.approx([0], abs=1e-3)

@@ -9,9 +9,9 @@ from fastapi.concurrency import run_in_threadpool
 from ...vm import VM
 from ..catalogue import Catalogue
 from ..events import Json, event_stream, named_event_stream
-from ..refusals import blaming, json_response
+from ..refusals import json_response
 from .bodies import ChatBody, CompletionBody, GenerationBody
-from .output import Echo, Output
+from .output import Output
 from .processor import Processor
 from .replies import ChatReply, CompletionReply, Reply
 from .responses_body import ResponsesBody

@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from ...common.display import listed
+from ...common.errors import BoolangError
 from ...common.limits import MAX_WEIGHT
 from ...common.options import CONSTRAINTS, SERVED_OPTIONS, flag_name
-from ...common.errors import BoolangError
-from ..fields import Fields, ParamValues, OptionFields, Table, Texts
-from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS, Limits
+from ..fields import Fields, OptionFields, ParamValues, Table
+from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS
 from ..messages import Messages
-from ..refusals import Refusal, blaming
+from ..refusals import Refusal
 from .tool_fields import ChatTool, ChoiceField, Function, ToolChoice, as_choice
 
 _LENGTHS = ("max_completion_tokens", "max_output_tokens")
@@ -174,9 +174,7 @@ class ConversationBody(GenerationBody):
     negative_messages: Messages | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    top_logprobs: _LENGTHS = ("max_completion_tokens", "max_output_tokens")
-
-TopCount = 0
+    top_logprobs: TopCount = 0
 
     @property
     def turns(self) -> list[dict[str, Any]]:

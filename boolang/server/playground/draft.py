@@ -81,7 +81,7 @@ class Draft(Fields):
         if not self.messages:
             return request
         program, values = with_messages(request.program, self.messages)
-        params = {name: value for name, value in order.params.items() if name != INPUT.name}
+        params = {name: value for name, value in request.params.items() if name != INPUT.name}
         replies = sum(message["role"] == "assistant" for message in self.messages)
         options = replace(request.options, seed=(request.options.seed or 0) + replies)
         return replace(request, program=program, params=params | values, options=options)
