@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .tokenizer import Tokenizer, TransformersTokenizer
@@ -14,6 +15,8 @@ MAX_PASS_TOKENS = 512
 """The prompt tokens in one pass. It bounds the activations; a longer pass is no quicker a token."""
 
 _LOGIT_BYTES = 12  # a float32 logit, its log-probability and an op's result
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(eq=False, slots=True)
@@ -102,3 +105,20 @@ class Backend(ABC):
     def footprint(self, tokens: int, rows: int) -> int:
         """The bytes needed to hold this many distinct tokens while running this many rows."""
         return rows * self.tokenizer.size * _LOGIT_BYTES
+
+
+def once_each(
+    keys: Sequence[Key],
+    counts: Sequence[int],
+    compute: Callable[[dict[Key, int]], Iterable[tuple[Key, Tensor]]],
+) -> Tensor:
+    """`last_logits` by key, with equal keys computed once.
+
+    `compute` gets each distinct key with its largest count. It gives each, in any order, with the
+    logits of at least that many last positions.
+    """
+    wanted: dict[Key, int] = {}
+    for key, count in zip(keys, counts, strict=True):
+        wanted[key] = max(count, wanted.get(key, 0))
+    logits = dict(compute(wanted))
+    return torch.cat([logits[key][-count:] for key, count in zip(keys, counts, strict=True)])

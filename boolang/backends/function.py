@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..common.errors import ModelError
-from .base import Backend, Row
-from .distinct import once_each
+from .base import Backend, Row, once_each
 from .tokenizer import Tokenizer
 
 

@@ -1,11 +1,15 @@
 """How much memory is free, and how much of it running work may take. Nothing else measures it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
+
+from ..common.errors import ModelError
+
+SMALLER = "try --dtype bfloat16, a quantised .gguf file or a smaller model"
 
 _HOST_SHARE = 0.5  # a cache overshoots as it grows, and other programs need room too
 _CARD_SHARE = 0.75  # a cache overshoots by a quarter there, and the rest is for activations
@@ -38,6 +42,19 @@ def free_bytes(device: torch.device, *, swap: bool = False) -> int:
         return torch.cuda.mem_get_info(device)[0] + reusable
     host = psutil.virtual_memory().available + (psutil.swap_memory().free if swap else 0)
     return max(0, min([host, *_room_in_control_groups()]))
+
+
+@contextmanager
+def explained_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA has an error class for it.
+        signs = ("out of memory", "allocate memory")
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
+            raise
+        hint = f"use fewer variants, samples or tokens, or {SMALLER}"
+        raise ModelError("the model ran out of memory", hint=hint) from error
 
 
 def _room_in_control_groups() -> Iterator[int]:

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import boolang
 from boolang import Row, TransformersBackend, compile
-from boolang.backends.hf import native, torch_linear, trie_path
+from boolang.backends.hf import layers, native, trie_runner
 from boolang.testing import check_backend
 
 from ..models import EOS, byte_tokenizer, tiny_model, toy_backend, uncached_logprobs
@@ -41,7 +41,7 @@ def test_the_contract_catches_a_backend_whose_rows_affect_each_other():
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
 def test_stock_layers_stand_in_where_weights_cannot_be_packed(family, monkeypatch):
     monkeypatch.setenv(native.SETTING, "off")
-    monkeypatch.setattr(torch_linear, "_can_pack", lambda dtype: False)
+    monkeypatch.setattr(layers, "_can_pack", lambda dtype: False)
     model = tiny_model(family)
     check_backend(TransformersBackend(model, byte_tokenizer()), reference(model))
 
@@ -79,7 +79,7 @@ def test_an_interrupted_pass_leaves_nothing_stale(monkeypatch):
     model = tiny_model()
     vm = boolang.VM(TransformersBackend(model, byte_tokenizer()))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trie_path, "chunked", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(trie_runner, "chunked", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         vm.logprobs(compile("abc"))
     assert_close(vm.logprobs(compile("abc")), uncached_logprobs(model, [EOS, *b"abc"]))
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ...common.errors import OptionError
-from ..base import Backend, Row
-from ..distinct import once_each
+from ..base import Backend, Row, once_each
 from ..memory import memory_budget
 from .context import Context
 from .hub import fetch, is_hub_name
@@ -22,7 +21,7 @@ _CACHE_TOKENS = 4096
 _CACHE_SHARE = 0.25  # of the memory budget, at most, for prefixes kept between calls
 
 
-class _Lane(NamedTuple):
+class _Shard(NamedTuple):
     """A context, which holds only so many sequences. Rows past that many go to another."""
 
     context: Context
@@ -54,9 +53,9 @@ class LlamaCppBackend(Backend):
         self.memory_budget = _budget(model)
         self._cell_limit = context.cell_limit = int(self.memory_budget) // max(1, self._token_bytes)
         self._cache_tokens = min(cache_tokens, int(self._cell_limit * _CACHE_SHARE))
-        self._lane_rows: int = library().llama_max_parallel_sequences()
-        self._lanes: list[_Lane] = []
-        self._add_lane(context)
+        self._shard_rows: int = library().llama_max_parallel_sequences()
+        self._shards: list[_Shard] = []
+        self._add_shard(context)
 
     @classmethod
     def from_pretrained(
@@ -81,15 +80,15 @@ class LlamaCppBackend(Backend):
         try:
             return once_each(rows, counts, self._compute_apart_from_nan)
         except BaseException:
-            self._lanes = []  # Ctrl-C too: the tables now list tokens that the caches never got
+            self._shards = []  # Ctrl-C too: the tables now list tokens that the caches never got
             raise
 
     def cached_length(self, tokens: Sequence[int]) -> int:
-        return max((lane.table.longest_start(tokens).length for lane in self._lanes), default=0)
+        return max((shard.table.longest_start(tokens).length for shard in self._shards), default=0)
 
     def release(self, rows: Sequence[Row]) -> None:
-        for lane in self._lanes:
-            lane.table.release(rows)
+        for shard in self._shards:
+            shard.table.release(rows)
 
     def footprint(self, tokens: int, rows: int) -> int:
         return super().footprint(tokens, rows) + tokens * self._token_bytes + rows * self._row_bytes
@@ -97,47 +96,47 @@ class LlamaCppBackend(Backend):
     def _compute_apart_from_nan(self, counts: Mapping[Row, int]) -> Iterable[tuple[Row, Tensor]]:
         """A NaN in the cache reaches every row through attention's mask, even once it is freed."""
         results = self._compute(counts)
-        if spoilt := [row for row, logits in results.items() if _has_nan(logits)]:
-            self._lanes = []
-            for row in spoilt:
+        if with_nan := [row for row, logits in results.items() if _has_nan(logits)]:
+            self._shards = []
+            for row in with_nan:
                 results |= self._compute({row: counts[row]})
                 if _has_nan(results[row]):
-                    self._lanes = []
+                    self._shards = []
         return [(row, torch.from_numpy(logits)) for row, logits in results.items()]
 
     def _compute(self, counts: Mapping[Row, int]) -> dict[Row, np.ndarray]:
         results: dict[Row, list[np.ndarray]] = {row: [] for row in counts}
-        for lane, share in self._assign(list(counts)):
-            stretches = lane.table.plan({row: counts[row] for row in share})
-            for readers, logits in lane.context.compute(stretches):
+        for shard, share in self._assign(list(counts)):
+            stretches = shard.table.plan({row: counts[row] for row in share})
+            for readers, logits in shard.context.compute(stretches):
                 for row in readers:
                     results[row].append(logits)
-        self._lanes[1:] = [lane for lane in self._lanes[1:] if lane.table.places]
+        self._shards[1:] = [shard for shard in self._shards[1:] if shard.table.places]
         return {row: np.stack(logits) for row, logits in results.items()}
 
-    def _assign(self, rows: Sequence[Row]) -> list[tuple[_Lane, list[Row]]]:
-        """Each lane's rows. A row stays in its lane, and new rows join theirs by prefix."""
-        new = [row for row in rows if not any(row in lane.table.places for lane in self._lanes)]
+    def _assign(self, rows: Sequence[Row]) -> list[tuple[_Shard, list[Row]]]:
+        """Each shard's rows. A row stays in its shard, and new rows join theirs by prefix."""
+        new = [row for row in rows if not any(row in shard.table.places for shard in self._shards)]
         new.sort(key=lambda row: (row.prompt, row.output))
-        room = sum(self._lane_rows - len(lane.table.places) for lane in self._lanes)
-        for _ in range(room, len(new), self._lane_rows):
-            self._add_lane(Context(self._model, self._cell_limit))
+        room = sum(self._shard_rows - len(shard.table.places) for shard in self._shards)
+        for _ in range(room, len(new), self._shard_rows):
+            self._add_shard(Context(self._model, self._cell_limit))
         shares = []
-        for lane in self._lanes:
-            places = lane.table.places
+        for shard in self._shards:
+            places = shard.table.places
             joining, new = (
-                new[: self._lane_rows - len(places)],
-                new[self._lane_rows - len(places) :],
+                new[: self._shard_rows - len(places)],
+                new[self._shard_rows - len(places) :],
             )
-            lane.context.reserve(len(places) + len(joining))
+            shard.context.reserve(len(places) + len(joining))
             if share := [row for row in rows if row in places] + joining:
-                shares.append((lane, share))
+                shares.append((shard, share))
         return shares
 
-    def _add_lane(self, context: Context) -> None:
-        idle_limit = 0 if self._lanes else self._cache_tokens
+    def _add_shard(self, context: Context) -> None:
+        idle_limit = 0 if self._shards else self._cache_tokens
         table = SequenceTable(context, idle_limit, self._model.is_recurrent)
-        self._lanes.append(_Lane(context, table))
+        self._shards.append(_Shard(context, table))
 
 
 def _probe(model: GgufModel, context: Context) -> tuple[int, int]:

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from ...common.errors import ModelError
 from ..base import Backend, Row
 from ..devices import choose_device, choose_dtype
-from ..memory import memory_budget
+from ..memory import explained_memory, memory_budget
 from ..tokenizer import Tokenizer, TransformersTokenizer
 from . import families
 from .adapters import without_wrapper
-from .framing import Framing
 from .fused import fused_path, has_fused_pass
-from .linear import pack_linears
-from .loading import explained_memory, load_pretrained
-from .native.step import NativePath
+from .loading import load_pretrained
+from .native.runner import NativeRunner
+from .packing import pack_linears
 from .paths import DEFAULT_CACHE_TOKENS, Engine, choose_engine
+from .runner import Framing
 
 
 class TransformersBackend(Backend):
@@ -64,7 +64,7 @@ class TransformersBackend(Backend):
         self._engine, self.path = engine, engine.name
         self.shares_prefixes, self.caches_prefixes = self.path == "trie", engine.caches_prefixes
         # The native pass computes in float32, however narrow its weights are.
-        self.full_precision = is_wide or isinstance(engine.path, NativePath)
+        self.full_precision = is_wide or isinstance(engine.path, NativeRunner)
         self.memory_budget = engine.share_budget(memory_budget(devices))
 
     @classmethod
@@ -90,9 +90,9 @@ class TransformersBackend(Backend):
             keeps_width=place.type == "cpu" and arithmetic is torch.float32,
             spread=device == "auto",
             trust_remote_code=trust_remote_code,
-            lenders=[peer._model for peer in peers if peer._loaded_as == (place, weights)],
+            peers=[peer._model for peer in peers if peer._loaded_as == (place, weights)],
         )
-        model._boolang_owned = not _borrows(model)
+        model._boolang_owned = not _has_shared_weights(model)
         quantised = weights if weights is torch.int8 else None
         backend = cls(model, tokenizer, pack=True, dtype=quantised, cache_tokens=cache_tokens)
         backend._loaded_as = (place, weights)
@@ -151,7 +151,7 @@ def _engine(
             f"this {config.model_type} model cannot be converted to {narrower} here",
             hint="load it by name in bfloat16, or use a .gguf file",
         )
-    if pack and (copies or not _is_ours(model)) and not _borrows(model):
+    if pack and (copies or not _is_ours(model)) and not _has_shared_weights(model):
         _copy_tensors(model)
     is_float32 = weights is torch.float32 and not families.is_quantised(model)
     return choose_engine(model, framing, tokenizer, cache_tokens, is_float32)
@@ -177,11 +177,11 @@ def _copy_tensors(model: Any) -> None:
 
 
 def _is_ours(model: Any) -> bool:
-    return getattr(model, "_boolang_owned", False) or _borrows(model)
+    return getattr(model, "_boolang_owned", False) or _has_shared_weights(model)
 
 
-def _borrows(model: Any) -> bool:
-    return getattr(model, "_boolang_borrows", False)
+def _has_shared_weights(model: Any) -> bool:
+    return getattr(model, "_boolang_shared", False)
 
 
 def _skeleton_copy(model: Any, pack: bool) -> Any:

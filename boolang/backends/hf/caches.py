@@ -74,15 +74,15 @@ def sizes(cache: Any) -> tuple[int, int]:
     return by_token, sum(size for _, size in tensors) - by_token
 
 
-def spoilt_copies(cache: Any) -> Iterator[Any]:
+def copies_with_nan(cache: Any) -> Iterator[Any]:
     """For each kind of recurrent state in the cache, a copy with that kind set to NaN."""
     for kind in ("conv_states", "recurrent_states"):
-        spoilt = selected(cache, None)
-        states = [x for name, x in _tensors(spoilt) if name == kind and x.is_floating_point()]
+        with_nan = selected(cache, None)
+        states = [x for name, x in _tensors(with_nan) if name == kind and x.is_floating_point()]
         for state in states:
             state.fill_(math.nan)
         if states:
-            yield spoilt
+            yield with_nan
 
 
 def _tensors(value: Any, name: Any = None) -> Iterator[tuple[Any, Tensor]]:

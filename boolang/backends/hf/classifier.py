@@ -10,8 +10,9 @@ from transformers import AutoModelForSequenceClassification
 from ...common.display import listed
 from ...common.errors import BoolangWarning, ModelError, OptionError
 from ..devices import choose_device
+from ..memory import explained_memory
 from .families import context_length
-from .loading import explained_memory, load_pretrained
+from .loading import load_pretrained
 
 
 class Classifier:

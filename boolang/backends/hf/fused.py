@@ -16,12 +16,10 @@ from torch.nn import functional
 
 from ..trie.attention import PackedPass
 from . import families, native
-from .linear import is_hooked, is_stock_linear, pack_for_kernel, weights_of
-from .native.layers import KernelEmbedding, KernelLinear
-from .native.step import NativePath
-from .stand_in import StandIn
-from .torch_linear import make_linear
-from .trie_path import TriePath, TrieRunner
+from .layers import KernelEmbedding, KernelLinear, PackedLayer, make_linear
+from .native.runner import NativeRunner
+from .packing import is_hooked, is_stock_linear, pack_for_kernel, weights_of
+from .trie_runner import TorchTrieRunner, TrieRunner
 
 Layer = Callable[[Tensor], Tensor]
 Splitter = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -33,7 +31,7 @@ def _own(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.data.to(dtype)
 
 
-class _Columns(StandIn):
+class _Columns(PackedLayer):
     """Some of a joined layer's outputs, for the model's own forward pass."""
 
     def __init__(self, joined: Any, start: int, stock: Tensor) -> None:
@@ -215,11 +213,11 @@ def fused_path(
     """Pack the model's weights as `dtype` for a forward pass of ours. See `has_fused_pass`."""
     if model.device.type == "cpu" and (kernel := native.expected_kernel()):
         pack_for_kernel(kernel, model, dtype, whole=True)
-        return NativePath(kernel, model.float(), windows, cache_tokens)
+        return NativeRunner(kernel, model.float(), windows, cache_tokens)
     if model.config.model_type == "qwen3":  # only the native pass normalises its queries and keys
         return None
     fused = _FusedGPT2 if model.config.model_type == "gpt2" else _FusedLlama
-    return TriePath(fused(model, dtype), windows, cache_tokens)
+    return TorchTrieRunner(fused(model, dtype), windows, cache_tokens)
 
 
 def has_fused_pass(model: Any) -> bool:
@@ -246,7 +244,7 @@ def has_fused_pass(model: Any) -> bool:
 
 
 def _is_stock(module: nn.Module) -> bool:
-    if isinstance(module, KernelLinear | KernelEmbedding):  # borrowed from a model beside it
+    if isinstance(module, KernelLinear | KernelEmbedding):  # shared with a model beside it
         return True
     if isinstance(module, nn.Linear):
         return is_stock_linear(module)

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,22 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import CONFIG_NAME, cached_file
 
 from ...common.errors import BoolangError, ModelError, require
+from ..memory import explained_memory
+from . import native
 from .adapters import Adapter, find_adapter, optional_file, without_wrapper
 from .families import check_generates
-from .sharing import Provenance, borrow
-from .sizing import SMALLER, check_fits
-from .stored_width import load_narrow
+from .fused import has_fused_pass
+from .sharing import Provenance, share_weights
+from .sizing import check_fits
+
+# In these, no buffer or constant depends on the type that the model was made in.
+_NARROW_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_FILE_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def load_pretrained(
@@ -32,12 +39,12 @@ def load_pretrained(
     spread: bool = False,
     trust_remote_code: bool = False,
     model_class: Any = None,
-    lenders: Sequence[Any] = (),
+    peers: Sequence[Any] = (),
     keeps_width: bool = False,
 ) -> tuple[Any, Any]:
     """A model and its tokenizer. `spread` places it over every CUDA card.
 
-    `model_class` is for a model that writes no text. `lenders` are models that were loaded with
+    `model_class` is for a model that writes no text. `peers` are models that were loaded with
     the same settings: what they hold of the same checkpoint is shared. With `keeps_width`, a model
     for the native pass may come in the 16-bit type that it is stored in, and not in `dtype`.
     """
@@ -59,7 +66,7 @@ def load_pretrained(
         settings |= {"config": config, "revision": revision, **placement}
         load = partial(model_class.from_pretrained, base, **settings)
         # An adapter's own weights would be rounded to the type of its base.
-        narrow = keeps_width and not adapter and load_narrow(load, base, config)
+        narrow = keeps_width and not adapter and _load_narrow(load, base, config)
         model = narrow or load(dtype=dtype)
     with explained_failures(name):
         provenance = Provenance(model, base, revision)
@@ -67,8 +74,30 @@ def load_pretrained(
             model = without_wrapper(adapter.attach(model, len(tokenizer)))
         is_shareable = not (adapter and adapter.rewrites_base) and not placement
         model._boolang_sources = provenance.untouched(model) if is_shareable else {}
-        borrow(model, lenders)
+        share_weights(model, peers)
         return model if placement else model.to(device), tokenizer
+
+
+def _load_narrow(load: Callable[..., Any], name: str, config: Any) -> Any:
+    """The model in the type of its files, still mapped from them, or None if that will not do."""
+    dtype = getattr(config, "dtype", None)
+    is_plain = not any(hasattr(config, key) for key in ("auto_map", "quantization_config"))
+    if not (config.model_type in _NARROW_FAMILIES and dtype in _FILE_TYPES and is_plain):
+        return None
+    if not native.kernel():
+        return None
+    model = load(dtype=dtype)
+    # A fine-tune's config often names the type of its base, and then this load has rounded it.
+    return model if has_fused_pass(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
+
+
+def _file_types(name: str) -> set[str]:
+    folder = Path(cached_file(name, CONFIG_NAME, local_files_only=True)).parent
+    types = set()
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return types
 
 
 def _tokenizer(name: str, config: Any, settings: dict[str, Any]) -> Any:
@@ -136,19 +165,6 @@ class _Generator:
             return self._class.from_config(
                 copy.deepcopy(config), trust_remote_code=self._trusts_code
             )
-
-
-@contextmanager
-def explained_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # Only CUDA has an error class for it.
-        signs = ("out of memory", "allocate memory")
-        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
-            raise
-        hint = f"use fewer variants, samples or tokens, or {SMALLER}"
-        raise ModelError("the model ran out of memory", hint=hint) from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..base import Row
-from .framing import Path
+from .runner import Runner
 
 
 class _Rotary(nn.Module):
@@ -27,14 +27,14 @@ class _Rotary(nn.Module):
         return tuple(table[:, :-1] for table in tables)
 
 
-class LongRopePath:
-    def __init__(self, model: Any, short_length: int, short: Path, long: Path) -> None:
+class LongRopeRunner:
+    def __init__(self, model: Any, short_length: int, short: Runner, long: Runner) -> None:
         self._body = model.get_decoder()
         self._rotary = _Rotary(self._body.rotary_emb)
         self._short_length, self._short, self._long = short_length, short, long
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
-        short, long, stand_ins = [], [], []
+        short, long, truncated = [], [], []
         for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
             excess = len(row.prompt) + len(row.output) - self._short_length
             if excess <= 0:
@@ -42,8 +42,8 @@ class LongRopePath:
                 continue
             long.append((index, row, min(count, excess)))
             if count > excess:  # its earlier positions are those of a short sequence
-                stand_ins.append(Row(row.prompt, row.output[:-excess]))
-                short.append((index, stand_ins[-1], count - excess))
+                truncated.append(Row(row.prompt, row.output[:-excess]))
+                short.append((index, truncated[-1], count - excess))
 
         pieces: list[list[Tensor]] = [[] for _ in rows]
         try:
@@ -60,7 +60,7 @@ class LongRopePath:
                         pieces[index].append(piece)
         finally:
             self._body.rotary_emb = self._rotary.stock
-            self._short.release([*stand_ins, *(row for _, row, _ in long)])
+            self._short.release([*truncated, *(row for _, row, _ in long)])
         return torch.cat([piece for row in pieces for piece in row])
 
     def release(self, rows: Sequence[Row]) -> None:

@@ -6,32 +6,42 @@ left must then match plain passes on a short text.
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ...common.errors import BoolangWarning, ModelError
+from ..base import Row
+from ..memory import explained_memory
 from ..tokenizer import Tokenizer
-from . import families, trial
-from .framing import Framing, Path
-from .loading import explained_memory
-from .long_rope import LongRopePath
-from .padded_path import Abilities, CacheShape, PaddedPath, measure_cache
+from . import families
+from .long_rope import LongRopeRunner
+from .padded_runner import Abilities, CacheShape, PaddedRunner, measure_cache
+from .runner import Framing, Runner
 from .states import States
 from .stock_forward import StockForward, survey_attention
-from .trie_path import TriePath
-from .uncached_path import UncachedPath
+from .trie_runner import TorchTrieRunner
+from .uncached_runner import UncachedRunner
 
 DEFAULT_CACHE_TOKENS = 4096
+
+_PROBE_TEXT = (
+    "The old lighthouse keeper climbed the stairs every evening, lit the great lamp, and then sat "
+    "down by the window to write a long letter to his sister in the city."
+)
+_PROBE_TOKENS = 24
+# Shares of the logits' spread. Rounding stays well below them, and a fault seldom does.
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-4, 0.1
 
 Result = TypeVar("Result")
 
 
 class Engine(NamedTuple):
     name: str  # "trie", "padded" or "uncached"
-    path: Path
+    path: Runner
     token_bytes: int = 0
     row_bytes: int = 0
     caches_prefixes: bool = False
@@ -52,15 +62,15 @@ def choose_engine(
     model: Any, framing: Framing, tokenizer: Tokenizer, cache_tokens: int | None, is_float32: bool
 ) -> Engine:
     """The engine that runs the model's own modules. `is_float32` says how it rounds."""
-    tokens, family = tokenizer.encode(trial.TEXT) or [0], model.config.model_type
+    tokens, family = tokenizer.encode(_PROBE_TEXT) or [0], model.config.model_type
     if family in families.UNCACHED_FAMILIES and families.is_stock(model):
-        return Engine("uncached", UncachedPath(model, framing, family == "openai-gpt"))
+        return Engine("uncached", UncachedRunner(model, framing, family == "openai-gpt"))
     candidates = _Candidates(model, framing, tokens[0], cache_tokens)
     if proven := candidates.proven():
         return proven
 
-    plain = UncachedPath(model, framing)
-    test = trial.Trial(plain, tokens, is_float32)
+    plain = UncachedRunner(model, framing)
+    test = _Probe(plain, tokens, is_float32)
     try:
         with explained_memory():
             _ = test.expected
@@ -78,7 +88,7 @@ def choose_engine(
     message = f"this {family} model runs with no cache, so each token takes longer than the last"
     hint = f"{candidates.objection}; a .gguf file of it may be quicker"
     warnings.warn(BoolangWarning(message, hint=hint), stacklevel=4)
-    at_once = UncachedPath(model, framing, is_causal=True)
+    at_once = UncachedRunner(model, framing, is_causal=True)
     is_causal = candidates.may_be_causal and _attempt(partial(test.passes_at_once, at_once))
     return Engine("uncached", at_once if is_causal else plain)
 
@@ -154,14 +164,16 @@ class _Candidates:
             return None
         forward, windows = StockForward(model), [layer.window for layer in layers]
         limit = DEFAULT_CACHE_TOKENS if self._cache_tokens is None else self._cache_tokens
-        paths = [TriePath(forward, windows, limit) for _ in range(2 if self._short_length else 1)]
+        paths = [
+            TorchTrieRunner(forward, windows, limit) for _ in range(2 if self._short_length else 1)
+        ]
         token_bytes = sum(layer.token_bytes for layer in layers)
         path = self._as_one(*paths)
         return Engine("trie", path, token_bytes, caches_prefixes=True) if path else None
 
     def _padded(self, shape: CacheShape, abilities: Abilities) -> Engine | None:
         paths = [
-            PaddedPath(self._model, self._framing, abilities, shape, self._cache_tokens)
+            PaddedRunner(self._model, self._framing, abilities, shape, self._cache_tokens)
             for _ in range(2 if self._short_length else 1)
         ]
         # A pass reads the old cache while it writes the new one.
@@ -171,7 +183,49 @@ class _Candidates:
             return None
         return Engine("padded", path, *sizes, paths[0].caches_prefixes, abilities, stores)
 
-    def _as_one(self, *paths: Path) -> Path | None:
+    def _as_one(self, *paths: Runner) -> Runner | None:
         if not self._short_length:
             return paths[0]
-        return _attempt(partial(LongRopePath, self._model, self._short_length, *paths))
+        return _attempt(partial(LongRopeRunner, self._model, self._short_length, *paths))
+
+
+class _Probe:
+    """A short text through a runner, against plain passes. It misses faults of long texts."""
+
+    def __init__(self, plain: Runner, tokens: Sequence[int], is_float32: bool) -> None:
+        text = tuple(list(tokens) * _PROBE_TOKENS)[:_PROBE_TOKENS]
+        self._plain = plain
+        self._tolerance = _TOLERANCE if is_float32 else _HALF_PRECISION_TOLERANCE
+        prompts = [text[:19], text[:4] + text[9:12], text[:4] + text[9:12], text[14:16]]
+        endings = [text[19:], text[19:], text[2:7], text[19:]]
+        self._rows = [Row(p, list(ending)) for p, ending in zip(prompts, endings, strict=True)]
+
+    @cached_property
+    def expected(self) -> Tensor:
+        """The logits at the end of each row, and for the first also one token before."""
+        return self._plain.last_logits(self._rows, [2, 1, 1, 1])
+
+    def passes(self, path: Runner, by_steps: bool = False) -> bool:
+        """Rows start apart, fork, and go on together. `by_steps` adds one token at a time."""
+        rows, logits = [Row(row.prompt, []) for row in self._rows], []
+        path.last_logits(rows[:3], [1, 1, 1])
+        path.last_logits(rows[3:], [1])
+        for length in range(1, 6) if by_steps else (1, 4, 5):
+            for row, whole in zip(rows, self._rows, strict=True):
+                row.output[:] = whole.output[:length]
+            logits.append(path.last_logits(rows, [1] * len(rows)))
+        path.release(rows)
+        return self._matches(torch.cat([logits[-2][:1], logits[-1]]), self.expected)
+
+    def passes_at_once(self, path: Runner) -> bool:
+        """Whether the tokens that follow a position leave its logits as they were."""
+        row = self._rows[-1]
+        expected = self._plain.last_logits([Row(row.prompt, [])], [1])
+        return self._matches(path.last_logits([row], [len(row.output) + 1])[:1], expected)
+
+    def _matches(self, logits: Tensor, expected: Tensor) -> bool:
+        for got, wanted in zip(logits.float(), expected.float(), strict=True):
+            allowed = wanted > -1e4  # some models rule tokens out with the lowest number there is
+            if not (got - wanted)[allowed].std() <= self._tolerance * wanted[allowed].std():
+                return False
+        return True

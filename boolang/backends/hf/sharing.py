@@ -1,7 +1,7 @@
 """Models of one checkpoint, such as a base and its adapters, hold its weights once.
 
 A model that boolang loaded notes where each of its parameters came from, in `_boolang_sources`.
-One that has taken weights from another is marked `_boolang_borrows`, and must not change them.
+One that has taken weights from another is marked `_boolang_shared`, and must not change them.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import cached_file
 
-from .stand_in import StandIn
+from .layers import PackedLayer
 
 Source = tuple[str, str]  # a checkpoint, and a parameter's name in it
 
@@ -43,38 +43,36 @@ def _stamp(parameter: nn.Parameter) -> tuple[int, int]:
     return parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version
 
 
-def borrow(model: Any, lenders: Iterable[Any]) -> None:
-    """Give up the model's own copy of every weight that a lender holds too."""
+def share_weights(model: Any, peers: Iterable[Any]) -> None:
+    """Give up the model's own copy of every weight that a peer holds too."""
     wanted: dict[str, Source] = dict(model._boolang_sources)
-    for lender in lenders:
+    for peer in peers:
         # A tied embedding and output layer have one source, but are packed as different layers.
         held = {
             (source, _role(name)): name
-            for name, source in getattr(lender, "_boolang_sources", {}).items()
+            for name, source in getattr(peer, "_boolang_sources", {}).items()
         }
         for name, source in list(wanted.items()):
             if name in wanted and (theirs := held.get((source, _role(name)))):
-                for taken in _take(model, name, lender, theirs, wanted):
+                for taken in _take(model, name, peer, theirs, wanted):
                     del wanted[taken]
-                    model._boolang_borrows = True
+                    model._boolang_shared = True
 
 
 def _role(name: str) -> str:
     return name.replace(".base_layer", "").replace("base_model.model.", "")
 
 
-def _take(model: Any, name: str, lender: Any, theirs: str, wanted: Iterable[str]) -> list[str]:
+def _take(model: Any, name: str, peer: Any, theirs: str, wanted: Iterable[str]) -> list[str]:
     """Returns the names of the parameters that were replaced."""
     path, _, attribute = name.rpartition(".")
     their_path = theirs.rpartition(".")[0]
-    ours, layer = model.get_submodule(path), lender.get_submodule(their_path)
-    if not isinstance(layer, StandIn):
+    ours, layer = model.get_submodule(path), peer.get_submodule(their_path)
+    if not isinstance(layer, PackedLayer):
         setattr(ours, attribute, getattr(layer, attribute))
         return [name]
     parts = [part for part, _ in ours.named_parameters()]  # a packed layer holds its bias too
-    if all(
-        f"{path}.{p}" in wanted and f"{their_path}.{p}" in lender._boolang_sources for p in parts
-    ):
+    if all(f"{path}.{p}" in wanted and f"{their_path}.{p}" in peer._boolang_sources for p in parts):
         model.set_submodule(path, layer)
         return [f"{path}.{part}" for part in parts]
     return []

@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 from ...common.errors import ModelError
-from ..memory import free_bytes
-
-SMALLER = "try --dtype bfloat16, a quantised .gguf file or a smaller model"
+from ..memory import SMALLER, free_bytes
 
 _GIB = 1 << 30
 _USUAL_BITS = 4  # of a quantised model that does not say

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base import Row
 from . import caches
-from .framing import Frame
+from .runner import Frame
 
 _MOST_SAVED = 32  # two for each variant of a large program's conversation
 _SAVED_PREFIXES = 3  # of one sequence; a long prompt that is read in chunks would leave many

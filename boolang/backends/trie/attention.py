@@ -15,13 +15,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .cache import KVCache
-from .prefixes import Span, chunked
+from .prefixes import Segment, chunked
 
 _BLOCK_TOKENS = 128  # larger blocks mask more away, and smaller ones read the cache more often
 _FEW_ROWS = 8  # up to here one masked matrix is quicker, however little the rows share
-_OWN_SLOTS = 256  # of a span's path, past which a block of its own is worth the extra call
+_OWN_SLOTS = 256  # of a segment's path, past which a block of its own is worth the extra call
 _SPLIT_ROWS = 32  # rows that gather their own keys at once
+_FEWEST_SLOTS = 1024  # that the cache allocates
+
+
+class KVCache:
+    """One [slots, 2, kv heads, width] tensor a layer, which grows ahead of need."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, Tensor] = {}
+        self._used = 0
+        self.nan_slots: set[int] = set()  # slots that hold zeros in place of NaN, or follow one
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the slots that have ever been written."""
+        return sum(store[: self._used].nbytes for store in self._layers.values())
+
+    def reserve(self, slots: int) -> None:
+        self._used = slots
+
+    def write(self, layer: int, slots: Tensor, entries: Tensor) -> Tensor:
+        store = self._layers.get(layer)
+        if store is None or len(store) < self._used:
+            # On a CPU, pages cost nothing until they are written.
+            capacity = max(_FEWEST_SLOTS, int(self._used * (4 if entries.is_cpu else 1.25)))
+            grown = _zeros((capacity, *entries.shape[1:]), entries)
+            if store is not None:
+                grown[: len(store)] = store
+            store = self._layers[layer] = grown
+        return store.index_copy_(0, slots, entries)
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Zeros, because a masked slot is still multiplied, and a stray NaN would spread."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    # NumPy gets zeroed huge pages from the system lazily, where torch would write to every page.
+    memory = np.zeros(math.prod(shape) * like.element_size(), dtype=np.uint8)
+    return torch.from_numpy(memory).view(like.dtype).view(shape)
 
 
 class _View(NamedTuple):
@@ -34,15 +71,15 @@ class _View(NamedTuple):
 
 
 class _Block:
-    def __init__(self, spans: Sequence[Span], split: bool) -> None:
-        paths = [span.path for span in spans]
+    def __init__(self, segments: Sequence[Segment], split: bool) -> None:
+        paths = [segment.path for segment in segments]
         self.positions = np.concatenate(
-            [np.arange(len(path) - len(tokens), len(path)) for tokens, path in spans]
+            [np.arange(len(path) - len(tokens), len(path)) for tokens, path in segments]
         )
         slots, users = np.unique(np.concatenate(paths), return_counts=True)
         depths = [len(path) for path in paths]
         if split:
-            is_shared = users * _FEW_ROWS > max(len(spans), 2 * _FEW_ROWS)
+            is_shared = users * _FEW_ROWS > max(len(segments), 2 * _FEW_ROWS)
             # An ancestor has all its descendants' users, so a path's shared part is a prefix.
             depths = [int(is_shared[slots.searchsorted(path)].sum()) for path in paths]
             slots = slots[is_shared]
@@ -52,15 +89,15 @@ class _Block:
             self.shared = slice(int(slots[0]), int(slots[-1]) + 1)
             slots = np.arange(slots[0], slots[-1] + 1)
         own_width = max(len(path) - depth for path, depth in zip(paths, depths, strict=True))
-        self.own = np.zeros((len(spans), own_width), dtype=np.int64)
+        self.own = np.zeros((len(segments), own_width), dtype=np.int64)
 
-        # Each column's position on each span's path; a column that is not on it is out of reach.
-        places = np.full((len(spans), len(slots) + own_width), np.iinfo(np.int32).max, np.int32)
+        # Each column's position on each segment's path; a column that is not on it is out of reach.
+        places = np.full((len(segments), len(slots) + own_width), np.iinfo(np.int32).max, np.int32)
         for place, own, path, depth in zip(places, self.own, paths, depths, strict=True):
             place[np.searchsorted(slots, path[:depth])] = np.arange(depth)
             place[len(slots) :][: len(path) - depth] = np.arange(depth, len(path))
             own[: len(path) - depth] = path[depth:]
-        places = np.repeat(places, [len(span.tokens) for span in spans], axis=0)
+        places = np.repeat(places, [len(segment.tokens) for segment in segments], axis=0)
         self.distances = self.positions[:, None] - places
         self._views: dict[object, _View] = {}
 
@@ -127,54 +164,57 @@ class _Block:
         return mixed.reshape(tokens, heads, width)
 
 
-def _group(spans: Sequence[Span]) -> Iterable[tuple[list[Span], bool]]:
-    """The spans in blocks, and for each block whether its rows read their own slots apart."""
-    singles = [span for span in spans if len(span.tokens) == 1]
+def _group(segments: Sequence[Segment]) -> Iterable[tuple[list[Segment], bool]]:
+    """The segments in blocks, and for each block whether its rows read their own slots apart."""
+    singles = [segment for segment in segments if len(segment.tokens) == 1]
     if len(singles) > _FEW_ROWS:
-        spans = [span for span in spans if len(span.tokens) > 1]
+        segments = [segment for segment in segments if len(segment.tokens) > 1]
         # Rows are padded to the longest of their block, so like lengths go together.
         singles.sort(key=_length_class)
         for _, alike in groupby(singles, _length_class):
             for block in chunked(alike, _SPLIT_ROWS):
                 yield block, len(block) > _FEW_ROWS
-    for run in _related_runs(spans):
+    for run in _related_runs(segments):
         for block in chunked(run, _BLOCK_TOKENS):
             yield block, False
 
 
-def _related_runs(spans: Sequence[Span]) -> Iterable[Sequence[Span]]:
-    """Parts spans where most would be masked, as in a late turn under two system messages."""
+def _related_runs(segments: Sequence[Segment]) -> Iterable[Sequence[Segment]]:
+    """Parts segments where most would be masked, as in a late turn under two system messages."""
     start = 0
-    for index, (before, span) in enumerate(pairwise(spans), 1):
-        if len(span.tokens) >= _FEW_ROWS and len(span.path) > _OWN_SLOTS:
-            common = min(len(before.path), len(span.path))
-            if len(span.path) - (before.path[:common] == span.path[:common]).sum() > _OWN_SLOTS:
-                yield spans[start:index]
+    for index, (before, segment) in enumerate(pairwise(segments), 1):
+        if len(segment.tokens) >= _FEW_ROWS and len(segment.path) > _OWN_SLOTS:
+            common = min(len(before.path), len(segment.path))
+            if (
+                len(segment.path) - (before.path[:common] == segment.path[:common]).sum()
+                > _OWN_SLOTS
+            ):
+                yield segments[start:index]
                 start = index
-    yield spans[start:]
+    yield segments[start:]
 
 
-def _length_class(span: Span) -> int:
-    return (len(span.path) // 32).bit_length()
+def _length_class(segment: Segment) -> int:
+    return (len(segment.path) // 32).bit_length()
 
 
 class PackedPass:
-    """One forward pass over some spans: its tokens in order, and the attention between them."""
+    """One forward pass over some segments: its tokens in order, and the attention between them."""
 
     def __init__(
-        self, spans: Sequence[Span], cache: KVCache, windows: Sequence[int | None]
+        self, segments: Sequence[Segment], cache: KVCache, windows: Sequence[int | None]
     ) -> None:
-        groups = list(_group(spans))
+        groups = list(_group(segments))
         self._blocks = [_Block(block, split) for block, split in groups]
         self._cache = cache
         self._windows = windows
         self.layers_left = len(windows)
-        ordered = [span for block, _ in groups for span in block]
-        self.tokens = torch.tensor([token for span in ordered for token in span.tokens])
+        ordered = [segment for block, _ in groups for segment in block]
+        self.tokens = torch.tensor([token for segment in ordered for token in segment.tokens])
         self.positions = torch.from_numpy(np.concatenate([b.positions for b in self._blocks]))
         self.slots = torch.from_numpy(np.concatenate([r.path[-len(r.tokens) :] for r in ordered]))
         self._slots_on: dict[torch.device, Tensor] = {}
-        self._spans = ordered
+        self._segments = ordered
         self._sums: list[Tensor] = []  # of each token's entries, a layer at a time
 
     def attend(
@@ -204,15 +244,15 @@ class PackedPass:
         pairs = zip(self._blocks, queries, strict=True)
         return torch.cat([block.attend(q, store, *settings) for block, q in pairs])
 
-    def spoilt_slots(self) -> set[int]:
+    def nan_slots(self) -> set[int]:
         """Once the pass has run: its tokens that met keys or values that were not finite."""
-        spoilt = self._cache.spoilt
+        bad_slots = self._cache.nan_slots
         sums = torch.stack([each.to(self._sums[0].device) for each in self._sums]).sum(0)
-        if not spoilt and math.isfinite(sums.sum()):
-            return spoilt
-        spoilt.difference_update(self.slots.tolist())
-        spoilt.update(self.slots[~sums.isfinite().cpu()].tolist())
-        for span in self._spans:
-            if len(found := np.flatnonzero(np.isin(span.path, list(spoilt)))):
-                spoilt.update(span.path[found[0] :].tolist())
-        return spoilt
+        if not bad_slots and math.isfinite(sums.sum()):
+            return bad_slots
+        bad_slots.difference_update(self.slots.tolist())
+        bad_slots.update(self.slots[~sums.isfinite().cpu()].tolist())
+        for segment in self._segments:
+            if len(found := np.flatnonzero(np.isin(segment.path, list(bad_slots)))):
+                bad_slots.update(segment.path[found[0] :].tolist())
+        return bad_slots

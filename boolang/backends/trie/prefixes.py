@@ -35,7 +35,7 @@ class _Cursor(NamedTuple):
     path: np.ndarray  # the slot of each token from the root to the node
 
 
-class Span(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive tokens to compute. They are the last on `path`, the slots that they attend to."""
 
     tokens: list[int]
@@ -46,9 +46,9 @@ class Span(NamedTuple):
         return self.path[-len(self.tokens) :].tolist()
 
 
-class Workload(NamedTuple):
-    spans: list[Span]  # a node's ancestors come before it, unless they are cached
-    reads: list[int]  # the slots whose logits are wanted, in order; a span computes each
+class Plan(NamedTuple):
+    segments: list[Segment]  # a node's ancestors come before it, unless they are cached
+    reads: list[int]  # the slots whose logits are wanted, in order; a segment computes each
 
 
 class PrefixTrie:
@@ -68,23 +68,23 @@ class PrefixTrie:
         self._protected: OrderedDict[_Node, None] = OrderedDict()
         self._probation: OrderedDict[_Node, None] = OrderedDict()
 
-    def plan(self, rows: Sequence[Row], counts: Sequence[int] | None = None) -> Workload:
-        """Take in the rows' new tokens. The caller must then compute the spans.
+    def plan(self, rows: Sequence[Row], counts: Sequence[int] | None = None) -> Plan:
+        """Take in the rows' new tokens. The caller must then compute the segments.
 
         `counts` says at how many of its last positions each row wants logits: by default, one.
         """
         claimed = self._claim_cached(rows)  # first, so that no row evicts what a later one needs
         while not self.idle_limit and self._idle_count():
             self._evict()
-        spans: list[Span] = []
+        segments: list[Segment] = []
         prompts: dict[tuple[int, ...], _Cursor] = {}
         for row in rows:
             previous = start = self._cursors.get(row)
             if start is None:
                 if row.prompt not in prompts:
-                    prompts[row.prompt] = self._extend(self._root, row.prompt, spans)
+                    prompts[row.prompt] = self._extend(self._root, row.prompt, segments)
                 start = prompts[row.prompt]
-            cursor = self._extend(start, row.output[len(start.path) - len(row.prompt) :], spans)
+            cursor = self._extend(start, row.output[len(start.path) - len(row.prompt) :], segments)
             self._cursors[row] = cursor
             self._hold(cursor.node)
             if previous is not None:
@@ -92,17 +92,17 @@ class PrefixTrie:
         for node in claimed:
             self._drop(node)
 
-        new = {slot for span in spans for slot in span.slots}
+        new = {slot for segment in segments for slot in segment.slots}
         computed, reads = set(new), []
         for row, count in zip(rows, counts or [1] * len(rows), strict=True):
             cursor = self._cursors[row]
             self._protect(cursor, new)
             wanted = cursor.path[-count:].tolist()
             if not computed.issuperset(wanted):  # the cache has keys and values, but no logits
-                spans += _spans_again(row.tokens[-count:], cursor.path, computed)
+                segments += _segments_again(row.tokens[-count:], cursor.path, computed)
                 computed.update(wanted)
             reads += wanted
-        return Workload(spans, reads)
+        return Plan(segments, reads)
 
     def release(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -127,7 +127,7 @@ class PrefixTrie:
             claimed.append(node)
         return claimed
 
-    def _extend(self, cursor: _Cursor, tokens: Sequence[int], spans: list[Span]) -> _Cursor:
+    def _extend(self, cursor: _Cursor, tokens: Sequence[int], segments: list[Segment]) -> _Cursor:
         if not tokens:
             return cursor
         node, slots, new = cursor.node, [], []
@@ -139,9 +139,9 @@ class PrefixTrie:
             slots.append(node.slot)
         path = np.concatenate([cursor.path, slots])
         if new:
-            if spans and len(new) < len(path) and spans[-1].path[-1] == path[-len(new) - 1]:
-                new = spans.pop().tokens + new
-            spans.append(Span(new, path))
+            if segments and len(new) < len(path) and segments[-1].path[-1] == path[-len(new) - 1]:
+                new = segments.pop().tokens + new
+            segments.append(Segment(new, path))
         return _Cursor(node, path)
 
     def _take_slot(self) -> int:
@@ -204,25 +204,25 @@ def _descend(node: _Node, tokens: Iterable[int]) -> tuple[_Node, int]:
     return node, length
 
 
-def _spans_again(tokens: list[int], path: np.ndarray, computed: set[int]) -> Iterator[Span]:
-    """Spans for those of a path's last tokens that no span computes yet."""
+def _segments_again(tokens: list[int], path: np.ndarray, computed: set[int]) -> Iterator[Segment]:
+    """Segments for those of a path's last tokens that no segment computes yet."""
     start = len(path) - len(tokens)
     for is_computed, group in groupby(range(start, len(path)), lambda i: path[i] in computed):
         if not is_computed:
             depths = list(group)
-            yield Span([tokens[depth - start] for depth in depths], path[: depths[-1] + 1])
+            yield Segment([tokens[depth - start] for depth in depths], path[: depths[-1] + 1])
 
 
-def chunked(spans: Iterable[Span], size: int) -> Iterator[list[Span]]:
-    """The spans in order, cut where needed into groups of at most `size` tokens."""
-    chunk: list[Span] = []
+def chunked(segments: Iterable[Segment], size: int) -> Iterator[list[Segment]]:
+    """The segments in order, cut where needed into groups of at most `size` tokens."""
+    chunk: list[Segment] = []
     room = size
-    for tokens, path in spans:
+    for tokens, path in segments:
         while len(tokens) >= room:
-            yield [*chunk, Span(tokens[:room], path[: len(path) - len(tokens) + room])]
+            yield [*chunk, Segment(tokens[:room], path[: len(path) - len(tokens) + room])]
             tokens, chunk, room = tokens[room:], [], size
         if tokens:
-            chunk.append(Span(tokens, path))
+            chunk.append(Segment(tokens, path))
             room -= len(tokens)
     if chunk:
         yield chunk

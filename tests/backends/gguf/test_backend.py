@@ -77,7 +77,7 @@ def test_keeps_the_contract_against_itself_at_the_default_tolerance(load):
 def test_rows_that_come_and_go_at_random(load, family, cache_tokens):
     """Prefixes collide all the time, and sequence ids are scarce."""
     backend, draw, samples = load(family, cache_tokens=cache_tokens), random.Random(1), []
-    backend._lane_rows = 8
+    backend._shard_rows = 8
     stems = [noise(3 * WINDOW, seed) for seed in range(2)]
 
     def prompt():
@@ -104,7 +104,7 @@ def test_a_context_grows_without_computing_anything_again(load, fed, family):
     for count in (3, 12, 25):
         check(backend, family, rows[:count], sample=3)
     check(backend, family, rows[:3])
-    context = backend._lanes[0].context
+    context = backend._shards[0].context
     assert context.sequences == 32
     assert context.cells > 1500 or family == "mamba"
     if family in ("qwen2", "phi3"):  # the others cannot always go back a token
@@ -151,7 +151,7 @@ def test_more_rows_than_sequence_ids(load, fed, family):
     assert fed == [limit, 40]
     backend.release(rows)
     backend.logits(rows[:1])
-    assert len(backend._lanes) == 1
+    assert len(backend._shards) == 1
 
 
 @pytest.mark.parametrize(("cache_tokens", "expected"), [(4096, 4), (100, 805)])

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import boolang
 from boolang import ModelError, compile
 from boolang.backends.hf import native
-from boolang.backends.hf.stand_in import StandIn
+from boolang.backends.hf.layers import PackedLayer
 
 from ...models import EOS, byte_tokenizer, tiny_model, uncached_logprobs
 
@@ -50,7 +50,7 @@ def held(vm):
     """The distinct layers and parameters that the VM's models hold, with their sizes."""
     sizes = {}
     for model in (each.backend._model for each in vm._library._models.values()):
-        layers = [module for module in model.modules() if isinstance(module, StandIn)]
+        layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
         sizes |= {id(layer): layer.in_features * layer.out_features for layer in layers}
         sizes |= {weight.data_ptr(): weight.numel() for weight in model.parameters()}
     return sum(sizes.values())

@@ -6,8 +6,7 @@ from torch.testing import assert_close
 
 from boolang import TransformersBackend
 from boolang.backends.hf import native
-from boolang.backends.hf.native.layers import KernelLinear
-from boolang.backends.hf.stand_in import StandIn
+from boolang.backends.hf.layers import KernelLinear, PackedLayer
 from boolang.testing import check_backend
 
 from ...models import byte_tokenizer, tiny_model, uncached_logprobs
@@ -75,7 +74,7 @@ def test_a_weight_is_rebuilt_only_when_its_values_are_used():
     model = tiny_model("llama")
     layer = TransformersBackend(model, byte_tokenizer())._model.model.layers[0].mlp.up_proj
     expected = model.model.layers[0].mlp.up_proj.weight.detach()
-    assert isinstance(layer, StandIn)
+    assert isinstance(layer, PackedLayer)
     weight = layer.weight
     assert (weight.shape, weight.dtype, weight.device.type) == ((64, 32), torch.float32, "cpu")
     assert "rebuilt" not in vars(layer)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from boolang import BoolangWarning, OptionError, Row, TransformersBackend
 from boolang.backends.hf import native
 from boolang.backends.hf.native.matrix import Arena, Matrix, narrowest_exact_type, quantise
-from boolang.backends.hf.native.step import NativePath
+from boolang.backends.hf.native.runner import NativeRunner
 from boolang.testing import check_backend
 
 from ....models import byte_tokenizer, tiny_model, uncached_logprobs
@@ -75,7 +75,7 @@ def test_products(kernel, dtype):
 def test_passes(kernel, family):
     model = odd_model(family)
     backend = TransformersBackend(model, byte_tokenizer())
-    assert isinstance(backend._engine.path, NativePath)
+    assert isinstance(backend._engine.path, NativeRunner)
     check_backend(backend, lambda row: uncached_logprobs(model, row.tokens), 2e-4, steps=2)
     tokens = torch.randint(256, (4, 170), generator=torch.Generator().manual_seed(0))
     tokens[1, :90] = tokens[0, :90]
@@ -143,7 +143,7 @@ def test_the_setting_chooses_the_path_and_a_missing_kernel_is_not_silent(monkeyp
     monkeypatch.setenv(native.SETTING, "off")
     assert native.describe() == "no native kernel: BOOLANG_KERNEL is off"
     backend = TransformersBackend(tiny_model(), byte_tokenizer())
-    assert not isinstance(backend._engine.path, NativePath)
+    assert not isinstance(backend._engine.path, NativeRunner)
     assert not [each for each in recwarn if each.category is BoolangWarning]
     monkeypatch.setenv(native.SETTING, "avx")
     with pytest.raises(OptionError, match="avx2"):

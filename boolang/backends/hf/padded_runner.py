@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..base import Row
-from ..distinct import once_each
+from ..base import Row, once_each
 from . import caches
 from .families import context_length
-from .framing import Frame, Framing
+from .runner import Frame, Framing
 from .states import Batch, State, States, gathered
 
 _PASS_TOKENS = 4096  # padding included; bounds the activations
@@ -50,8 +49,8 @@ def measure_cache(model: Any, framing: Framing, token: int) -> CacheShape:
     cache = _cache_of(model(input_ids=tokens, **decoder, use_cache=True), framing)
     by_token, by_row = caches.sizes(cache)
     reads_its_state = all(
-        model(input_ids=tokens, **{framing.cache_names[0]: spoilt}).logits.isnan().any()
-        for spoilt in caches.spoilt_copies(cache)
+        model(input_ids=tokens, **{framing.cache_names[0]: with_nan}).logits.isnan().any()
+        for with_nan in caches.copies_with_nan(cache)
     )
     token_bytes = by_token // (4 if decoder else 2)
     return CacheShape(token_bytes, by_row, caches.is_plain(cache), reads_its_state)
@@ -83,7 +82,7 @@ class _Feed:
         return len(self.frame.tokens) - self.count
 
 
-class PaddedPath:
+class PaddedRunner:
     def __init__(
         self,
         model: Any,
@@ -226,29 +225,29 @@ class PaddedPath:
         """Each feed's logits, and its state unless that is of no further use."""
         origins = [feed.origin for feed in feeds if feed.origin]
         past = gathered(origins) if origins else Batch(None, 0, 0, self._encoded(feeds))
-        span = max(feed.new for feed in feeds)
-        spares = [0 if self._pads_left(feeds) else span - feed.new for feed in feeds]
+        fed_width = max(feed.new for feed in feeds)
+        spares = [0 if self._pads_left(feeds) else fed_width - feed.new for feed in feeds]
         kept = max(spare + feed.count for spare, feed in zip(spares, feeds, strict=True))
-        inputs = self._inputs(feeds, spares, past, span)
+        inputs = self._inputs(feeds, spares, past, fed_width)
         result = self._model(**inputs, **self._framing.keeping(kept), use_cache=True)
 
         cache = _cache_of(result, self._framing)
-        batch = Batch(cache, len(feeds), past.width + span, past.encoded)
+        batch = Batch(cache, len(feeds), past.width + fed_width, past.encoded)
         logits = result.logits[:, -kept:].clone()
         # A NaN spreads to earlier positions of its own row, which another row might start from.
-        is_spoilt = logits[:, -1].isnan().any(-1).tolist()
+        has_nan = logits[:, -1].isnan().any(-1).tolist()
         for place, (feed, spare) in enumerate(zip(feeds, spares, strict=True)):
-            state = None if spare or is_spoilt[place] else State(feed.frame, batch, place)
+            state = None if spare or has_nan[place] else State(feed.frame, batch, place)
             yield feed.frame, logits[place, : kept - spare], state
 
     def _inputs(
-        self, feeds: Sequence[_Feed], spares: Sequence[int], past: Batch, span: int
+        self, feeds: Sequence[_Feed], spares: Sequence[int], past: Batch, fed_width: int
     ) -> dict[str, Any]:
-        device, width = self._model.device, past.width + span
+        device, width = self._model.device, past.width + fed_width
         lengths = torch.tensor([[len(feed.frame.tokens)] for feed in feeds])
         positions = torch.arange(-width, 0) + lengths + torch.tensor(spares)[:, None]
         # Padding repeats the row's own first or last token: a masked NaN would still spread.
-        within = positions[:, -span:].clamp(min=0).minimum(lengths - 1)
+        within = positions[:, -fed_width:].clamp(min=0).minimum(lengths - 1)
         rows = zip(feeds, within.tolist(), strict=True)
         tokens = torch.tensor([[feed.frame.tokens[i] for i in row] for feed, row in rows])
 

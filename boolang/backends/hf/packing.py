@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from . import native
-from .native.layers import KernelEmbedding, KernelLinear
+from .layers import KernelEmbedding, KernelLinear, make_linear
 from .native.matrix import Arena, Matrix, narrowest_exact_type
-from .torch_linear import make_linear
 
 
 class _Place(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...trie.prefixes import Span
-from ..trie_path import TrieRunner
+from ...trie.prefixes import Segment
+from ..layers import KernelEmbedding, KernelLinear
+from ..trie_runner import TrieRunner
 from . import Kernel
-from .layers import KernelEmbedding, KernelLinear
 from .matrix import Arena, MatrixStruct, floats
 
 
@@ -161,7 +161,7 @@ class PagedCache:
             self.addresses = np.array([page.data_ptr() for page in self._pages], dtype=np.uintp)
 
 
-class NativePath(TrieRunner):
+class NativeRunner(TrieRunner):
     def __init__(
         self, kernel: Kernel, model: Any, windows: Sequence[int | None], cache_tokens: int
     ) -> None:
@@ -176,26 +176,28 @@ class NativePath(TrieRunner):
         slot_floats = model.depth * model.kv_heads * 2 * (model.width + -model.width % lanes)
         self.cache = PagedCache(self._kernel.page_slots, slot_floats)
 
-    def _run(self, spans: list[Span], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
         model = self._description.struct
         tokens: list[int] = []
         positions: list[int] = []
         path_starts: list[int] = []
         reads: dict[int, int] = {}  # a token's place in the pass, by its slot
         start = 0
-        for span in spans:
-            reads |= {slot: i for i, slot in enumerate(span.slots, len(tokens)) if slot in wanted}
-            tokens += span.tokens
-            positions += range(len(span.path) - len(span.tokens), len(span.path))
-            path_starts += [start] * len(span.tokens)
-            start += len(span.path)
+        for segment in segments:
+            reads |= {
+                slot: i for i, slot in enumerate(segment.slots, len(tokens)) if slot in wanted
+            }
+            tokens += segment.tokens
+            positions += range(len(segment.path) - len(segment.tokens), len(segment.path))
+            path_starts += [start] * len(segment.tokens)
+            start += len(segment.path)
         if min(tokens) < 0 or max(tokens) >= model.embedding.outputs:
             raise IndexError(f"a token is outside the vocabulary of {model.embedding.outputs}")
         if 0 < model.places.outputs <= max(positions):
             raise IndexError(f"a row is longer than the context of {model.places.outputs}")
 
         self.cache.reserve(self._trie.slot_count)
-        paths = np.concatenate([span.path for span in spans])
+        paths = np.concatenate([segment.path for segment in segments])
         arrays = [
             np.asarray(each, dtype=np.int64)
             for each in (tokens, positions, paths, path_starts, list(reads.values()))

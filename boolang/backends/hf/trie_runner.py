@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..base import MAX_PASS_TOKENS, Row
-from ..trie.attention import PackedPass
-from ..trie.cache import KVCache
-from ..trie.prefixes import PrefixTrie, Span, chunked
+from ..trie.attention import KVCache, PackedPass
+from ..trie.prefixes import PrefixTrie, Segment, chunked
 
 Forward = Callable[[PackedPass, Tensor], Tensor]
 
@@ -42,29 +41,29 @@ class TrieRunner(ABC):
         self._trie = PrefixTrie(self._trie.idle_limit)
 
     @abstractmethod
-    def _run(self, spans: list[Span], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
         """One pass. Returns those of the wanted slots that it computed, and their logits."""
 
     def _compute(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
-        workload = self._trie.plan(rows, counts)
-        wanted = set(workload.reads)
+        plan = self._trie.plan(rows, counts)
+        wanted = set(plan.reads)
         outputs: list[Tensor] = []
         output_slots: list[int] = []
         # The scheduler keeps a step near this size, but a direct caller of `logits` need not.
-        for spans in chunked(workload.spans, MAX_PASS_TOKENS):
-            slots, logits = self._run(spans, wanted)
+        for segments in chunked(plan.segments, MAX_PASS_TOKENS):
+            slots, logits = self._run(segments, wanted)
             if slots:
                 outputs.append(logits)
                 output_slots += slots
         logits = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        if output_slots == workload.reads:
+        if output_slots == plan.reads:
             return logits
         index_of = {slot: index for index, slot in enumerate(output_slots)}
-        order = torch.tensor([index_of[slot] for slot in workload.reads], device=logits.device)
+        order = torch.tensor([index_of[slot] for slot in plan.reads], device=logits.device)
         return logits.index_select(0, order)
 
 
-class TriePath(TrieRunner):
+class TorchTrieRunner(TrieRunner):
     """The trie with its attention in torch."""
 
     def __init__(self, forward: Forward, windows: Sequence[int | None], cache_tokens: int) -> None:
@@ -76,11 +75,11 @@ class TriePath(TrieRunner):
         super().forget()
         self.cache = KVCache()
 
-    def _run(self, spans: list[Span], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
         self.cache.reserve(self._trie.slot_count)
-        packed = PackedPass(spans, self.cache, self._windows)
+        packed = PackedPass(segments, self.cache, self._windows)
         reads = {i: slot for i, slot in enumerate(packed.slots.tolist()) if slot in wanted}
         logits = self._forward(packed, torch.tensor(list(reads), dtype=torch.long))
-        if spoilt := packed.spoilt_slots():
-            logits[[i for i, slot in enumerate(reads.values()) if slot in spoilt]] = math.nan
+        if bad_slots := packed.nan_slots():
+            logits[[i for i, slot in enumerate(reads.values()) if slot in bad_slots]] = math.nan
         return list(reads.values()), logits

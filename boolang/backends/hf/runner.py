@@ -12,7 +12,7 @@ from ..base import Row
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")  # by release and by family
 
 
-class Path(Protocol):
+class Runner(Protocol):
     """A way to run a model. These are as in Backend."""
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor: ...

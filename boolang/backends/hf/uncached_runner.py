@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import Row
-from ..distinct import once_each
+from ..base import Row, once_each
 from .families import UNCACHED_FAMILIES
-from .framing import Frame, Framing
+from .runner import Frame, Framing
 
 _PASS_TOKENS = 1024  # some of these models make logits for every position
 
 
-class UncachedPath:
+class UncachedRunner:
     def __init__(self, model: Any, framing: Framing, is_causal: bool = False) -> None:
         """`is_causal`: no token affects the logits before it, so one pass gives them all."""
         self._model, self._framing, self._is_causal = model, framing, is_causal

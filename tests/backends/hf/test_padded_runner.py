@@ -153,13 +153,13 @@ def test_nan_stays_in_its_row(name):
     embedding = (model.get_encoder() if name == "t5" else model).get_input_embeddings()
     embedding.register_forward_hook(spoil_token_0)
     backend = TransformersBackend(model, byte_tokenizer())
-    spoilt, others = Row((*TEXT[:60], 0), []), [Row(TEXT[:n], []) for n in (58, 3, 60)]
+    with_nan, others = Row((*TEXT[:60], 0), []), [Row(TEXT[:n], []) for n in (58, 3, 60)]
     for _ in range(2):
-        logits = backend.logits([spoilt, *others])
+        logits = backend.logits([with_nan, *others])
         assert logits.isnan().any(1).tolist() == [True, False, False, False]
-        for row in (spoilt, *others):
+        for row in (with_nan, *others):
             row.output.append(7)
-    backend.release([spoilt])
+    backend.release([with_nan])
     assert_equals_separate_passes(backend, model, [*others, Row(TEXT[:70], [])], [1] * 4)
 
 

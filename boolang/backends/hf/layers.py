@@ -1,15 +1,97 @@
-"""Linear layers for when there is no native kernel. Torch's private CPU ops appear only here."""
+"""Linear and embedding layers that hold a stock layer's weights in a quicker form.
+
+The kernel's layers are used where it is built. Torch's private CPU ops appear only here.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .native.matrix import quantise
-from .stand_in import StandIn
+from .native.matrix import Matrix, floats, quantise
 
 _TYPICAL_ROWS = 16  # oneDNN picks the weights' layout for this many
 _INT8_KERNEL_ROWS = 24  # past this, widening the weights for a float matmul is quicker
 _INT8_WIDTH = 16  # the int8 kernel reads its input in vectors of this many
+
+
+class PackedLayer(nn.Module):
+    """Some models read a layer's `weight` themselves, so it is rebuilt if they use its values."""
+
+    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
+        """`dtype` is the type that the rest of the model computes in."""
+        super().__init__()
+        self.out_features, self.in_features = outputs, inputs
+        self.dtype, self.device = dtype, device
+
+    @property
+    def weight(self) -> Tensor:
+        hollow = torch.full((), math.nan, dtype=self.dtype, device=self.device)
+        weight = hollow.expand(self.out_features, self.in_features).as_subclass(_LazyWeight)
+        weight.owner = self
+        return weight
+
+    @cached_property
+    def rebuilt(self) -> Tensor:
+        return self.unpack().to(self.dtype)
+
+    def unpack(self) -> Tensor:
+        """The weight, as [outputs, inputs]."""
+        raise NotImplementedError
+
+
+class _LazyWeight(Tensor):
+    owner: PackedLayer
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def real(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(real, value))
+            return value.owner.rebuilt if isinstance(value, cls) else value
+
+        if getattr(function, "__self__", None) in (Tensor.dtype, Tensor.device, Tensor.shape):
+            return super().__torch_function__(function, types, args, kwargs)
+        return function(*real(args), **{key: real(value) for key, value in (kwargs or {}).items()})
+
+
+class _KernelLayer(PackedLayer):
+    def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
+        super().__init__(matrix.outputs, matrix.inputs, dtype, matrix.panels.device)
+        self.matrix = matrix
+
+    def unpack(self) -> Tensor:
+        return self.matrix.rows(torch.arange(self.matrix.outputs))
+
+
+class KernelLinear(_KernelLayer):
+    def __init__(self, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(matrix, dtype)
+        self.wide_bias = None if bias is None else floats(bias, matrix.outputs)
+        self.bias = None if self.wide_bias is None else self.wide_bias.to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix.multiply(x, self.wide_bias).to(x.dtype)
+
+
+class KernelEmbedding(_KernelLayer):
+    """It shares its matrix with a tied output layer."""
+
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False  # PEFT reads these
+
+    def __init__(self, matrix: Matrix, padding_idx: int | None, dtype: torch.dtype) -> None:
+        super().__init__(matrix, dtype)
+        self.num_embeddings, self.embedding_dim = matrix.outputs, matrix.inputs
+        self.padding_idx = padding_idx
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.matrix.rows(tokens).to(self.dtype)
 
 
 def make_linear(
@@ -26,7 +108,7 @@ def make_linear(
         dtype = torch.float32
     bias = None if bias is None else bias.to(dtype, copy=True)
     if weight.is_cpu and _can_pack(dtype):
-        return PackedLinear(weight.to(dtype), bias, activations)
+        return OneDnnLinear(weight.to(dtype), bias, activations)
     return PlainLinear(weight.to(dtype, copy=not is_copy), bias)
 
 
@@ -47,7 +129,7 @@ class PlainLinear(nn.Module):
         return functional.linear(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)
 
 
-class PackedLinear(StandIn):
+class OneDnnLinear(PackedLayer):
     """Weights reordered once for oneDNN. A stock matmul reorders them again at every call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
@@ -77,7 +159,7 @@ def _spare_rows(rows: int) -> int:
     return -rows % (1 << max(0, rows.bit_length() - 4))
 
 
-class Int8Linear(StandIn):
+class Int8Linear(PackedLayer):
     """Weights in int8 with a scale for each output. Activations are never quantised."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
