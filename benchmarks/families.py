@@ -58,7 +58,7 @@ def examine(family: str) -> Finding:
 
 
 def _describe(backend: Any) -> tuple[str, str]:
-    if not (can := backend._engine.abilities):
+    if not (can := getattr(backend._runner, "can", None)):
         return backend.path, ""
     if backend.encoder_decoder:
         return _CACHED[3], ""

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import boolang
-from boolang.backends.devices import choose_device, choose_dtype
+from boolang.backends.devices import choose_device, half_dtype
 from boolang.common.options import DEFAULT_MODEL
 
 from . import stock
@@ -40,7 +40,7 @@ def _measure(size: str, rounds: int) -> None:
     device = choose_device(None)
     with device:
         config = AutoConfig.for_model(**SIZES[size])
-        model = AutoModelForCausalLM.from_config(config, dtype=choose_dtype(None, device)).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=half_dtype(device)).eval()
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     vm = boolang.VM(boolang.TransformersBackend(model, tokenizer, pack=True, cache_tokens=0))
     vm.backend.eos_ids = frozenset()

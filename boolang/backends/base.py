@@ -14,6 +14,9 @@ from .tokenizer import Tokenizer, TransformersTokenizer
 MAX_PASS_TOKENS = 512
 """The prompt tokens in one pass. It bounds the activations; a longer pass is no quicker a token."""
 
+DEFAULT_CACHE_TOKENS = 4096
+"""The tokens of finished rows that a built-in backend keeps for later calls."""
+
 _LOGIT_BYTES = 12  # a float32 logit, its log-probability and an op's result
 
 Key = TypeVar("Key", bound=Hashable)
@@ -92,8 +95,8 @@ class Backend(ABC):
         try:
             return self.logits([each for shorter, row in groups for each in (*shorter, row)])
         finally:
-            if spent := [row for shorter in prefixes for row in shorter]:
-                self.release(spent)
+            if temporary := [row for shorter in prefixes for row in shorter]:
+                self.release(temporary)
 
     def cached_length(self, tokens: Sequence[int]) -> int:
         """With `caches_prefixes`: how many of these tokens a new row would find computed."""

@@ -28,14 +28,21 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
-def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """The named precision, or float32 on a CPU and half precision on a GPU."""
+def half_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it, since some models, such as Gemma 3, overflow float16."""
+    has_bfloat16 = True
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def parse_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    """The named precision. None stays None, since the default depends on the model's size."""
     if dtype is None:
-        if device.type == "cpu":
-            return torch.float32
-        # Some models, such as Gemma 3, overflow in float16.
-        has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported()
-        return torch.bfloat16 if has_bfloat16 else torch.float16
+        return None
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise OptionError(f"dtype must be {listed(DTYPES, 'or')}, not {name!r}")

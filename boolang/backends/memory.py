@@ -35,12 +35,14 @@ def memory_budget(devices: Iterable[torch.device], mapped_bytes: int = 0) -> int
 
 
 def free_bytes(device: torch.device, *, swap: bool = False) -> int:
-    """What this process could still allocate. Any device but CUDA draws on the host's memory."""
+    """What this process could still allocate. Any device but CUDA shares the host's memory."""
     if device.type == "cuda":
         # The driver counts blocks that torch has freed, and keeps for reuse, as taken.
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
     host = psutil.virtual_memory().available + (psutil.swap_memory().free if swap else 0)
+    if device.type == "mps":  # Metal lets one process use only part of it
+        host = min(host, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return max(0, min([host, *_room_in_control_groups()]))
 
 
@@ -74,7 +76,7 @@ def _room_in_control_groups() -> Iterator[int]:
 
 
 def _cached_files(folder: Path, prefix: str) -> int:
-    """They count as used, but the system drops them before it runs out."""
+    """Cached files count as used, but the system drops them before it runs out."""
     kinds = (f"{prefix}active_file", f"{prefix}inactive_file")
     statistics = folder / "memory.stat"
     lines = statistics.read_text().splitlines() if statistics.exists() else ()

@@ -69,7 +69,7 @@ class Tokenizer(ABC):
 
     def encode_after(self, context: str, text: str) -> list[int]:
         """The tokens that plain text has when it follows the context."""
-        # If the two merge into one token, a newline stands in: it keeps a tokenizer from adding
+        # If the two merge into one token, use a newline instead: it keeps a tokenizer from adding
         # the space that it puts before a text of its own.
         for anchor in (context[-_ANCHOR_LENGTH:], "\n"):
             before, together = self.encode(anchor), self.encode(anchor + text)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..backends.devices import choose_device, choose_dtype
+from ..backends.devices import choose_device, parse_dtype
 from ..bytecode.program import Program
 from ..common.errors import OptionError
 from .reader import Reader, cannot_fill
@@ -32,7 +32,7 @@ class MaskedModel:
             raise OptionError("the model must be a name, a folder or a MaskedModel")
         name = os.fspath(model)
         place = choose_device(device)
-        weights = choose_dtype(dtype, place)
+        weights = parse_dtype(dtype, place)
         if weights is torch.int8 or name.lower().endswith(".gguf"):
             hint = "use a Hugging Face model in float32, bfloat16 or float16"
             raise OptionError("fill, rewrite and senses run neither int8 nor .gguf", hint=hint)
@@ -80,16 +80,24 @@ class _Loader:
 
     has_head = False
 
-    def from_pretrained(self, name: str, *, config: Any, **options: Any) -> Any:
-        from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+    def from_config(self, config: Any, **options: Any) -> Any:
+        return _auto_class(config).from_config(config, **options)
 
+    def from_pretrained(self, name: str, *, config: Any, **options: Any) -> Any:
         from ..backends.hf.families import is_masked
 
-        if not is_masked(config):
-            kind = AutoModel if config.is_encoder_decoder else AutoModelForCausalLM
-            return kind.from_pretrained(name, config=config, **options)
-        network, report = AutoModelForMaskedLM.from_pretrained(
+        network, report = _auto_class(config).from_pretrained(
             name, config=config, output_loading_info=True, **options
         )
-        self.has_head = not report["missing_keys"]
+        self.has_head = is_masked(config) and not report["missing_keys"]
         return network
+
+
+def _auto_class(config: Any) -> Any:
+    from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    from ..backends.hf.families import is_masked
+
+    if is_masked(config):
+        return AutoModelForMaskedLM
+    return AutoModel if config.is_encoder_decoder else AutoModelForCausalLM

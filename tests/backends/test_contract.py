@@ -8,13 +8,11 @@ from torch.testing import assert_close
 
 import boolang
 from boolang import Row, TransformersBackend, compile
-from boolang.backends.hf import layers, native, trie_runner
+from boolang.backends.hf import trie_runner
 from boolang.testing import check_backend
 
 from ..models import EOS, byte_tokenizer, tiny_model, toy_backend, uncached_logprobs
 from ..paths import ROOT
-
-GPU = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 
 
 def reference(model):
@@ -39,23 +37,15 @@ def test_the_contract_catches_a_backend_whose_rows_affect_each_other():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
-def test_stock_layers_stand_in_where_weights_cannot_be_packed(family, monkeypatch):
-    monkeypatch.setenv(native.SETTING, "off")
-    monkeypatch.setattr(layers, "_can_pack", lambda dtype: False)
-    model = tiny_model(family)
-    check_backend(TransformersBackend(model, byte_tokenizer()), reference(model))
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_narrow_weights_stay_close(family, dtype):
+def test_narrow_weights_stay_close(family, dtype, cpu_code):
     model = tiny_model(family, initializer_range=0.05)
     backend = TransformersBackend(model, byte_tokenizer(), dtype=dtype)
     check_backend(backend, reference(model), tolerance=0.03)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
-def test_many_rows_over_several_passes_and_a_growing_cache(family):
+def test_many_rows_over_several_passes_and_a_growing_cache(family, cpu_code):
     model = tiny_model(family, sliding_window=40) if family == "mistral" else tiny_model(family)
     backend = TransformersBackend(model, byte_tokenizer(), cache_tokens=50)
     draw = torch.Generator().manual_seed(0)
@@ -88,22 +78,3 @@ def test_a_callers_hooks_still_run():
     model = tiny_model()
     model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda module, inputs, output: output * 3)
     check_backend(TransformersBackend(model, byte_tokenizer()), reference(model))
-
-
-@GPU
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
-@pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-3), (torch.float16, 0.1)])
-def test_the_contract_on_a_gpu(family, pack, dtype, tolerance):
-    model = tiny_model(family).to(torch.accelerator.current_accelerator(), dtype)
-    backend = TransformersBackend(model, byte_tokenizer(), pack=pack)
-    check_backend(backend, reference(model), tolerance)
-
-
-@GPU
-def test_a_gpu_runs_in_half_precision_by_default(tiny):
-    vm, program = boolang.VM(tiny), compile("a{b~c}")
-    assert vm.backend.logits([Row((1,), [])]).dtype.itemsize == 2
-    expected = boolang.VM(tiny, device="cpu").logprobs(program)
-    assert_close(vm.logprobs(program).cpu(), expected, atol=0.3, rtol=0)
-    assert len(vm.generate(program, n=20, max_tokens=5, repetition_penalty=1.2, cutoff=0.1)) == 20

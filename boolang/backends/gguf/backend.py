@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...common.errors import OptionError
-from ..base import Backend, Row, once_each
+from ..base import DEFAULT_CACHE_TOKENS, Backend, Row, once_each
 from ..memory import memory_budget
 from .context import Context
 from .hub import fetch, is_hub_name
@@ -17,12 +17,11 @@ from .model import GgufModel, Placement, library
 from .sequences import SequenceTable, Stretch
 from .tokenizer import GgufTokenizer
 
-_CACHE_TOKENS = 4096
 _CACHE_SHARE = 0.25  # of the memory budget, at most, for prefixes kept between calls
 
 
 class _Shard(NamedTuple):
-    """A context, which holds only so many sequences. Rows past that many go to another."""
+    """One llama.cpp context. Its number of sequences is limited, so more rows need more shards."""
 
     context: Context
     table: SequenceTable
@@ -39,7 +38,7 @@ class LlamaCppBackend(Backend):
         path: str | os.PathLike[str],
         *,
         device: str | torch.device | None = None,
-        cache_tokens: int = _CACHE_TOKENS,
+        cache_tokens: int = DEFAULT_CACHE_TOKENS,
         gpu_layers: int | None = None,
     ) -> None:
         placement = Placement(str(device or "auto"), gpu_layers)  # is checked before a download

@@ -6,12 +6,13 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ...common.errors import ModelError, require
 
 _PER_TOKEN_KINDS = {"LORA", "IA3"}
+_CALLING_WRAPPERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.ia3.layer.Linear"}
 _WHOLE_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 # Any other way to start a LoRA, such as PiSSA, changes the base's weights whenever it is loaded.
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -95,3 +96,20 @@ def without_wrapper(model: Any) -> Any:
 def _is_per_token(adapter: Any) -> bool:
     is_activated = getattr(adapter, "alora_invocation_tokens", None)
     return adapter.peft_type in _PER_TOKEN_KINDS and not is_activated
+
+
+def pinned_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that must stay as PEFT built them, neither packed nor replaced by shared ones.
+
+    Plain LoRA and IA³ only call the layer that they wrap. Other kinds, such as DoRA and trainable
+    tokens, read its weight, its layout or its class.
+    """
+    wrappers = (each for each in model.modules() if "base_layer" in each._modules)
+    return {
+        module for each in wrappers if not _only_calls_its_base(each) for module in each.modules()
+    }
+
+
+def _only_calls_its_base(wrapper: nn.Module) -> bool:
+    kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
+    return kind in _CALLING_WRAPPERS and not getattr(wrapper, "lora_variant", None)

@@ -65,11 +65,11 @@ class Classifier:
             warnings.warn(BoolangWarning(message), stacklevel=2)
         with explained_memory():
             logits = self._model(**inputs.to(self._model.device)).logits
+        logits = logits.cpu()  # callers widen it to float64, which MPS lacks
         is_multi_label = self._model.config.problem_type == "multi_label_classification"
         is_independent = is_multi_label or logits.shape[1] == 1
-        return (logits.sigmoid() if is_independent else logits.softmax(-1))[
-            :, self.check_label(label)
-        ]
+        probabilities = logits.sigmoid() if is_independent else logits.softmax(-1)
+        return probabilities[:, self.check_label(label)]
 
 
 class _TrainedClassifier:

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from ...common.errors import ModelError
 
-# The test suite shows these equal to separate passes on their path, so they need no trial at load.
+# The test suite shows these equal to separate passes on their path, so they need no probe at load.
 TRIE_FAMILIES = frozenset(
     {"gpt2", "ctrl", "gpt_neox", "opt", "llama", "mistral", "mixtral", "phi", "phi3"}
     | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3", "gemma3_text"}
@@ -122,28 +122,22 @@ def short_rope_length(config: Any) -> int | None:
     return None
 
 
-def attention_windows(config: Any) -> list[int | None]:
-    """How far back each layer sees, or None where it sees everything."""
-    window = getattr(config, "sliding_window", None)
-    if layer_types := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else None for kind in layer_types]
-    is_windowed = config.model_type in ("mistral", "mixtral", "phi3", "qwen3_moe")
-    return [window if is_windowed else None] * config.num_hidden_layers
+def drop_unused_windows(config: Any) -> None:
+    """For a listed padded family or encoder-decoder, none of which reads these keys.
+
+    transformers' cache does read them, and would drop keys and values that the model attends to.
+    """
+    keys = vars(config)
+    keys.pop("sliding_window", None)
+    keys.pop("attention_chunk_size", None)
+    if _layer_types(config) & {"sliding_attention", "chunked_attention"}:
+        keys.pop("layer_types", None)
 
 
 def context_length(config: Any) -> int | None:
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
     length = next(filter(None, (getattr(config, name, None) for name in names)), None)
     return length if length and length > 0 else None
-
-
-def cache_bytes_per_token(config: Any, itemsize: int) -> int:
-    heads = getattr(config, "num_attention_heads", None)
-    if not isinstance(heads, int) or not hasattr(config, "hidden_size"):
-        return 0
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * getattr(config, "num_hidden_layers", 0) * kv_heads * width * itemsize
 
 
 def declared_eos_ids(model: Any) -> list[int]:

@@ -6,7 +6,7 @@ or with no compiler. The model's own forward pass still works afterwards, on the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 from torch.nn import functional
 
-from ..trie.attention import PackedPass
-from . import families, native
+from ..trie.attention import AttentionLayer, PackedPass
+from . import families
 from .layers import KernelEmbedding, KernelLinear, PackedLayer, make_linear
-from .native.runner import NativeRunner
-from .packing import is_hooked, is_stock_linear, pack_for_kernel, weights_of
-from .trie_runner import TorchTrieRunner, TrieRunner
+from .packing import is_hooked, is_stock_linear, weights_of
 
 Layer = Callable[[Tensor], Tensor]
 Splitter = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -64,11 +62,12 @@ def _head(model: Any, dtype: torch.dtype) -> Layer:
         # Shifting all logits alike changes no probability, and near 0 they round least.
         weight = weight - weight.mean(dim=0)
     model.lm_head = make_linear(weight, bias, dtype, weight.dtype, is_copy=is_shifted)
+    model.lm_head.is_shifted = is_shifted
     return model.lm_head.forward
 
 
 def _activation_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
-    """On a CPU only the weights are narrow: that is all the speed, and half the rounding."""
+    """On a CPU, narrow activations would add rounding and no speed."""
     return torch.float32 if model.device.type == "cpu" else dtype
 
 
@@ -207,21 +206,32 @@ class _FusedLlama(_FusedModel):
         return split
 
 
-def fused_path(
-    model: Any, dtype: torch.dtype, windows: Sequence[int | None], cache_tokens: int
-) -> TrieRunner | None:
-    """Pack the model's weights as `dtype` for a forward pass of ours. See `has_fused_pass`."""
-    if model.device.type == "cpu" and (kernel := native.expected_kernel()):
-        pack_for_kernel(kernel, model, dtype, whole=True)
-        return NativeRunner(kernel, model.float(), windows, cache_tokens)
-    if model.config.model_type == "qwen3":  # only the native pass normalises its queries and keys
-        return None
-    fused = _FusedGPT2 if model.config.model_type == "gpt2" else _FusedLlama
-    return TorchTrieRunner(fused(model, dtype), windows, cache_tokens)
+def fused_forward(model: Any, dtype: torch.dtype) -> _FusedModel:
+    """Packs the weights as `dtype`. The model must have a fused pass, and not be Qwen3."""
+    return (_FusedGPT2 if model.config.model_type == "gpt2" else _FusedLlama)(model, dtype)
+
+
+def attention_layers(model: Any) -> list[AttentionLayer]:
+    """For a model with a fused pass: each layer's window and cache, as its class applies them.
+
+    A config may hold `sliding_window` and `layer_types` that its class never reads.
+    """
+    config = model.config
+    windows: list[int | None] = [None] * config.num_hidden_layers
+    if config.model_type == "mistral":
+        windows = [config.sliding_window] * len(windows)
+    elif config.model_type in ("qwen2", "qwen3"):
+        windows = [layer.self_attn.sliding_window for layer in model.model.layers]
+    if config.model_type == "gpt2":
+        width = config.hidden_size
+    else:
+        width = config.num_key_value_heads * model.model.layers[0].self_attn.head_dim
+    itemsize = _activation_dtype(model, model.dtype).itemsize
+    return [AttentionLayer(window, 2 * width * itemsize) for window in windows]
 
 
 def has_fused_pass(model: Any) -> bool:
-    """Whether a forward pass of ours equals the model's own."""
+    """Whether the native pass, or a fused one, computes what the model's own modules do."""
     if not all(map(_is_stock, model.modules())) or getattr(model, "is_quantized", False):
         return False
     if not families.is_proven(model, families.TRIE_FAMILIES):

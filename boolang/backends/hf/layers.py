@@ -15,12 +15,13 @@ from torch.nn import functional
 from .native.matrix import Matrix, floats, quantise
 
 _TYPICAL_ROWS = 16  # oneDNN picks the weights' layout for this many
-_INT8_KERNEL_ROWS = 24  # past this, widening the weights for a float matmul is quicker
-_INT8_WIDTH = 16  # the int8 kernel reads its input in vectors of this many
+_INT8_SLAB_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the processor's cache
 
 
 class PackedLayer(nn.Module):
     """Some models read a layer's `weight` themselves, so it is rebuilt if they use its values."""
+
+    is_shifted = False  # an output layer whose logits are all off by one amount
 
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> None:
         """`dtype` is the type that the rest of the model computes in."""
@@ -100,33 +101,34 @@ def make_linear(
     dtype: torch.dtype,
     activations: torch.dtype,
     is_copy: bool = False,
-) -> nn.Module:
+) -> PackedLayer:
     """The quickest layer here with a copy of the weights in `dtype`. Outputs match the inputs."""
     if dtype is torch.int8:
-        if weight.shape[1] % _INT8_WIDTH == 0:
-            return Int8Linear(weight, bias, activations)
-        dtype = torch.float32
+        return Int8Linear(weight, bias, activations)
     bias = None if bias is None else bias.to(dtype, copy=True)
     if weight.is_cpu and _can_pack(dtype):
         return OneDnnLinear(weight.to(dtype), bias, activations)
-    return PlainLinear(weight.to(dtype, copy=not is_copy), bias)
+    return PlainLinear(weight.to(dtype, copy=not is_copy), bias, activations)
 
 
 def _can_pack(dtype: torch.dtype) -> bool:
     ops = torch.ops.mkldnn
-    if not torch.backends.mkldnn.is_available() or not hasattr(ops, "_reorder_linear_weight"):
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if not is_on or not hasattr(ops, "_reorder_linear_weight"):
         return False
     return dtype is torch.float32 or (dtype is torch.bfloat16 and ops._is_mkldnn_bf16_supported())
 
 
-class PlainLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.weight, self.bias = weight, bias
-        self.out_features, self.in_features = weight.shape
+class PlainLinear(PackedLayer):
+    def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
+        super().__init__(len(weight), weight.shape[1], activations, weight.device)
+        self.dense, self.bias = weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)
+        return functional.linear(x.to(self.dense.dtype), self.dense, self.bias).to(x.dtype)
+
+    def unpack(self) -> Tensor:
+        return self.dense
 
 
 class OneDnnLinear(PackedLayer):
@@ -152,7 +154,7 @@ class OneDnnLinear(PackedLayer):
 
 
 def _spare_rows(rows: int) -> int:
-    """What rounds a row count up to one of eight in its octave.
+    """The padding that leaves only eight row counts between one power of two and the next.
 
     oneDNN compiles and keeps a kernel of 0.6 MB for each shape, so a server would grow for long.
     """
@@ -160,7 +162,11 @@ def _spare_rows(rows: int) -> int:
 
 
 class Int8Linear(PackedLayer):
-    """Weights in int8 with a scale for each output. Activations are never quantised."""
+    """Weights in int8 with a scale for each output, widened as they are used.
+
+    Torch's int8 matmul is quick only on bfloat16 activations, whose rounding would make a row's
+    result depend on the rest of its pass.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
         super().__init__(len(weight), weight.shape[1], activations, weight.device)
@@ -168,14 +174,10 @@ class Int8Linear(PackedLayer):
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        if len(rows) <= _INT8_KERNEL_ROWS:
-            y = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.levels, self.scales)
-            y = y.to(x.dtype)
-        else:
-            slabs = [functional.linear(rows, slab.to(x.dtype)) for slab in self.levels.split(1024)]
-            y = torch.cat(slabs, dim=1).mul_(self.scales)
-        return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], -1)
+        slabs = self.levels.split(max(1, _INT8_SLAB_WEIGHTS // self.in_features))
+        y = torch.cat([functional.linear(x, slab.to(x.dtype)) for slab in slabs], dim=-1)
+        y.mul_(self.scales)
+        return y if self.bias is None else y.add_(self.bias)
 
     def unpack(self) -> Tensor:
         return self.levels * self.scales.float()[:, None]

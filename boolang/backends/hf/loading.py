@@ -23,8 +23,8 @@ from . import native
 from .adapters import Adapter, find_adapter, optional_file, without_wrapper
 from .families import check_generates
 from .fused import has_fused_pass
-from .sharing import Provenance, share_weights
-from .sizing import check_fits
+from .sharing import Provenance, checkpoint_id, share_weights
+from .sizing import check_fits, default_dtype
 
 # In these, no buffer or constant depends on the type that the model was made in.
 _NARROW_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -34,52 +34,64 @@ _FILE_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16"}
 def load_pretrained(
     name: str,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     *,
     spread: bool = False,
     trust_remote_code: bool = False,
     model_class: Any = None,
     peers: Sequence[Any] = (),
-    keeps_width: bool = False,
 ) -> tuple[Any, Any]:
     """A model and its tokenizer. `spread` places it over every CUDA card.
 
-    `model_class` is for a model that writes no text. `peers` are models that were loaded with
-    the same settings: what they hold of the same checkpoint is shared. With `keeps_width`, a model
-    for the native pass may come in the 16-bit type that it is stored in, and not in `dtype`.
+    With no `dtype` it is float32, unless that does not fit on a GPU. A model for the native pass
+    may come in the 16-bit type that it is stored in, since that pass widens it. `model_class` is
+    for a model that writes no text. Weights that `peers` hold already are shared with them.
     """
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-    placement = {}
+    placement, devices = {}, [device]
     if spread and device.type == "cuda" and torch.cuda.device_count() > 1:
         require("accelerate", "multi-gpu")
         placement = {"device_map": "auto"}
+        devices = [torch.device("cuda", card) for card in range(torch.cuda.device_count())]
     with explained_failures(name):
         adapter = None if model_class else find_adapter(name)
     base, revision = (adapter.base, adapter.revision) if adapter else (name, None)
 
     with _as_base_of(adapter), explained_failures(base):
         config = AutoConfig.from_pretrained(base, revision=revision, **settings)
-        model_class = model_class or _Generator(base, config, device, trust_remote_code)
+        loader = model_class or _Generator(base, config, device, trust_remote_code)
         tokenizer = _tokenizer(
             name if adapter and adapter.has_tokenizer else base, config, settings
         )
+        checkpoint = checkpoint_id(base, revision)
+        if dtype is None and device.type != "cpu":
+            # A checkpoint that is loaded already takes no more room, so it keeps its precision.
+            loaded = (p._boolang_dtype for p in peers if p._boolang_checkpoint == checkpoint)
+            dtype = next(loaded, None) or default_dtype(
+                name, _outline(loader, config, trust_remote_code), devices
+            )
+        dtype = dtype or torch.float32
         settings |= {"config": config, "revision": revision, **placement}
-        load = partial(model_class.from_pretrained, base, **settings)
+        load = partial(loader.from_pretrained, base, **settings)
         # An adapter's own weights would be rounded to the type of its base.
-        narrow = keeps_width and not adapter and _load_narrow(load, base, config)
+        may_be_narrow = (device.type, dtype) == ("cpu", torch.float32) and not (
+            adapter or model_class
+        )
+        narrow = may_be_narrow and _load_narrow(load, base, config)
         model = narrow or load(dtype=dtype)
     with explained_failures(name):
-        provenance = Provenance(model, base, revision)
+        provenance = Provenance(model, checkpoint)
         if adapter:
             model = without_wrapper(adapter.attach(model, len(tokenizer)))
         is_shareable = not (adapter and adapter.rewrites_base) and not placement
         model._boolang_sources = provenance.untouched(model) if is_shareable else {}
-        share_weights(model, peers)
+        model._boolang_checkpoint, model._boolang_dtype = checkpoint, dtype
+        share_weights(model, [peer for peer in peers if peer._boolang_dtype is dtype])
         return model if placement else model.to(device), tokenizer
 
 
 def _load_narrow(load: Callable[..., Any], name: str, config: Any) -> Any:
-    """The model in the type of its files, still mapped from them, or None if that will not do."""
+    """The model in the type of its files, still mapped from them, or None if it must be widened."""
     dtype = getattr(config, "dtype", None)
     is_plain = not any(hasattr(config, key) for key in ("auto_map", "quantization_config"))
     if not (config.model_type in _NARROW_FAMILIES and dtype in _FILE_TYPES and is_plain):
@@ -146,7 +158,7 @@ class _Generator:
         if config.model_type == "xlnet":  # its forward pass fails in any other type
             dtype = torch.float32
         if "device_map" not in more:  # which puts on the CPU or the disk whatever does not fit
-            check_fits(name, self._outline(config), dtype, self._device)
+            check_fits(name, _outline(self, config, self._trusts_code), dtype, self._device)
         model, report = self._class.from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **more
         )
@@ -160,11 +172,14 @@ class _Generator:
     def _knows(self, config: Any) -> bool:
         return type(config) in self._class._model_mapping
 
-    def _outline(self, config: Any) -> Any:
-        with torch.device("meta"):
-            return self._class.from_config(
-                copy.deepcopy(config), trust_remote_code=self._trusts_code
-            )
+    def from_config(self, config: Any, **options: Any) -> Any:
+        return self._class.from_config(config, **options)
+
+
+def _outline(loader: Any, config: Any, trust_remote_code: bool) -> Any:
+    """The model with no storage, whose size can be counted."""
+    with torch.device("meta"):
+        return loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """LongRoPE, under which a sequence past a certain length has other frequencies at every position.
 
 transformers picks them by the longest row of a pass, so rows would affect each other. Here short
-and long rows have a path each, and a row that outgrows the first is computed again in the second.
+and long rows have a runner each, and a row that outgrows the first is computed again in the second.
 """
 
 from collections.abc import Sequence
@@ -27,11 +27,13 @@ class _Rotary(nn.Module):
         return tuple(table[:, :-1] for table in tables)
 
 
-class LongRopeRunner:
+class LongRopeRunner(Runner):
     def __init__(self, model: Any, short_length: int, short: Runner, long: Runner) -> None:
         self._body = model.get_decoder()
         self._rotary = _Rotary(self._body.rotary_emb)
         self._short_length, self._short, self._long = short_length, short, long
+        self.path, self.caches_prefixes = short.path, short.caches_prefixes
+        self.token_bytes, self.row_bytes = short.token_bytes, short.row_bytes
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
         short, long, truncated = [], [], []
@@ -48,14 +50,14 @@ class LongRopeRunner:
         pieces: list[list[Tensor]] = [[] for _ in rows]
         try:
             self._body.rotary_emb = self._rotary
-            for path, asks, reach in (
+            for runner, asks, reach in (
                 (self._short, short, 0),
                 (self._long, long, self._short_length),
             ):
                 if asks:
                     indices, members, sizes = zip(*asks, strict=True)
                     self._rotary.reach = reach
-                    logits = path.last_logits(members, sizes).split(sizes)
+                    logits = runner.last_logits(members, sizes).split(sizes)
                     for index, piece in zip(indices, logits, strict=True):
                         pieces[index].append(piece)
         finally:
@@ -70,3 +72,6 @@ class LongRopeRunner:
     def cached_length(self, tokens: Sequence[int]) -> int:
         is_short = len(tokens) <= self._short_length
         return (self._short if is_short else self._long).cached_length(tokens)
+
+    def reserve(self, limit: int) -> int:
+        return self._short.reserve(limit // 2) + self._long.reserve(limit // 2)

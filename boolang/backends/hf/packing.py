@@ -1,5 +1,6 @@
-"""Replacing a model's linear layers with ones that suit the few rows of a decoding step."""
+"""Taking a model over: a copy that is ours to change, with layers that suit a decoding step."""
 
+import copy
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from . import native
+from ...common.errors import ModelError
+from . import families, native
+from .adapters import pinned_modules
 from .layers import KernelEmbedding, KernelLinear, make_linear
 from .native.matrix import Arena, Matrix, narrowest_exact_type
 
@@ -48,7 +51,59 @@ def _is_plain(module: Any) -> bool:
     return is_dense and weight.is_floating_point() and not is_hooked(module)
 
 
-def pack_linears(model: nn.Module, dtype: torch.dtype | None) -> None:
+def skeleton_copy(model: Any, pack: bool) -> Any:
+    """A model that is ours to change: its modules and config are new, its plain weights shared."""
+    if _is_ours(model):  # no copy, so each layer is freed once it is packed
+        return model.eval()
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if type(parameter) is nn.Parameter:
+                shared[id(parameter)] = nn.Parameter(parameter.data, False)
+            elif not pack:  # a quantised layer moves state between itself and its weight
+                shared[id(module)] = module
+    skeleton = copy.deepcopy(model, shared)
+    for module in skeleton.modules():
+        if shared.get(id(module)) is not module:
+            module.training = False
+    return skeleton
+
+
+def pack_modules(model: Any, dtype: torch.dtype, pack: bool) -> None:
+    """Prepare a model to run its own modules, with its linear layers' weights in `dtype`."""
+    narrower = None if dtype is model.dtype else dtype
+    copies = pack and model.device.type == "cpu"
+    if copies and families.can_pack(model):
+        _pack_linears(model, narrower)
+    elif narrower:
+        family = model.config.get_text_config().model_type
+        raise ModelError(
+            f"this {family} model cannot be converted to {narrower} here",
+            hint="load it by name in bfloat16, or use a .gguf file",
+        )
+    if pack and (copies or not _is_ours(model)) and not has_shared_weights(model):
+        _copy_tensors(model)
+
+
+def _copy_tensors(model: Any) -> None:
+    """So that a checkpoint's memory map closes, and later training changes nothing."""
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter:
+            parameter.data = parameter.data.clone()
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.clone())
+
+
+def _is_ours(model: Any) -> bool:
+    return getattr(model, "_boolang_owned", False) or has_shared_weights(model)
+
+
+def has_shared_weights(model: Any) -> bool:
+    return getattr(model, "_boolang_shared", False)
+
+
+def _pack_linears(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Replace a CPU model's stock linear layers, in place. With no `dtype` each keeps its own."""
     if kernel := native.expected_kernel():
         return pack_for_kernel(kernel, model, dtype)
@@ -88,17 +143,18 @@ def pack_for_kernel(
         consumes = is_owned and uses[weight.data_ptr()] == len(linears) + len(embeddings)
         exact, computes_in = narrowest_exact_type(weight), torch.float32 if whole else weight.dtype
         is_lossy = bool(linears) and dtype not in (None, torch.float32, weight.dtype, exact)
+        is_shifted = is_lossy and whole and linears[0].layer is model.lm_head
         if embeddings or not is_lossy:  # an embedding is never rounded: little of it is read
             matrix = Matrix(kernel, weight, exact, arena, consumes=consumes and not is_lossy)
         for place in embeddings:
             setattr(*place, KernelEmbedding(matrix, place.layer.padding_idx, computes_in))
         if dtype and is_lossy:
             # Shifting all logits alike changes no probability, and near 0 they round least.
-            is_head = whole and linears[0].layer is model.lm_head
-            shift = _mean_row(weight) if is_head else None
+            shift = _mean_row(weight) if is_shifted else None
             matrix = Matrix(kernel, weight, dtype, arena, shift, consumes)
         for place in linears:
             setattr(*place, KernelLinear(matrix, weights_of(place.layer)[1], computes_in))
+            place.layer.is_shifted = is_shifted
 
 
 def _mean_row(weight: Tensor) -> Tensor:
@@ -106,5 +162,11 @@ def _mean_row(weight: Tensor) -> Tensor:
 
 
 def _places(model: nn.Module) -> list[_Place]:
-    """Where each module is, without holding on to the layers that will be replaced."""
-    return [_Place(parent, name) for parent in model.modules() for name in parent._modules]
+    """Where each replaceable module is, without holding on to the layers that will be replaced."""
+    pinned = pinned_modules(model)
+    return [
+        _Place(parent, name)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if child is not None and child not in pinned
+    ]

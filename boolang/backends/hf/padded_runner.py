@@ -18,11 +18,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..base import Row, once_each
 from . import caches
 from .families import context_length
-from .runner import Frame, Framing
+from .runner import Frame, Framing, Runner
 from .states import Batch, State, States, gathered
 
-_PASS_TOKENS = 4096  # padding included; bounds the activations
-_WORTH_A_PASS = 32  # tokens; reading the weights once takes as long as computing half as many
+_BATCH_TOKENS = 4096  # padding included; bounds the activations
+_WORTH_A_PASS = 32  # tokens that an extra pass must save, to repay reading the weights again
 _STEP_COST = 8  # tokens of one long pass that take as long as a step of a Mamba
 _PROMPT_TAIL = 16  # tokens that open a reply, which a chat template may not write again later
 
@@ -43,7 +43,7 @@ class CacheShape(NamedTuple):
 
 
 def measure_cache(model: Any, framing: Framing, token: int) -> CacheShape:
-    """Runs two tokens: a config does not say what its cache will hold."""
+    """Measured on two tokens, since a config does not say what its cache will hold."""
     tokens = torch.tensor([[token, token]], device=model.device)
     decoder = {"decoder_input_ids": tokens} if framing.encoder_decoder else {}
     cache = _cache_of(model(input_ids=tokens, **decoder, use_cache=True), framing)
@@ -82,7 +82,9 @@ class _Feed:
         return len(self.frame.tokens) - self.count
 
 
-class PaddedRunner:
+class PaddedRunner(Runner):
+    path = "padded"
+
     def __init__(
         self,
         model: Any,
@@ -91,12 +93,14 @@ class PaddedRunner:
         shape: CacheShape,
         cache_tokens: int | None,
     ) -> None:
-        self._model, self._framing, self._can, self._shape = model, framing, abilities, shape
+        self._model, self._framing, self.can, self._shape = model, framing, abilities, shape
         self._widest = context_length(model.config.get_text_config()) or math.inf
         self.saves = not framing.encoder_decoder
         self.caches_prefixes = self.saves and abilities.resumes
         limit = math.inf if cache_tokens is None else cache_tokens
         self.states = States(shape.token_bytes, shape.row_bytes, limit)
+        # Twice, since a pass reads the old cache while it writes the new one.
+        self.token_bytes, self.row_bytes = 2 * shape.token_bytes, 2 * shape.row_bytes
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
         frames = [self._framing.frame(row) for row in rows]
@@ -106,7 +110,7 @@ class PaddedRunner:
             feeds = [self._feed(frame, count, row_of[frame]) for frame, count in wanted.items()]
             if self.caches_prefixes:
                 self._read_ahead({feed: row_of[feed.frame].prompt for feed in feeds})
-            elif not self._can.resumes:
+            elif not self.can.resumes:
                 self._catch_up(feeds)
             for frame, logits, reached[frame] in self._run_all(feeds):
                 yield frame, logits
@@ -128,6 +132,12 @@ class PaddedRunner:
     def cached_length(self, tokens: Sequence[int]) -> int:
         state = self.states.longest_prefix(Frame((), tuple(tokens)), len(tokens))
         return state.length if state and self.saves else 0
+
+    def reserve(self, limit: int) -> int:
+        if not self.saves:
+            return 0
+        self.states.byte_limit = limit
+        return limit
 
     def _feed(self, frame: Frame, count: int, row: Row) -> _Feed:
         feed = _Feed(frame, count, self.states.held.get(row))
@@ -197,12 +207,12 @@ class PaddedRunner:
 
     def _kind(self, feed: _Feed) -> Hashable:
         """Only feeds of one kind can share a pass."""
-        if not feed.origin and self._can.pads:
+        if not feed.origin and self.can.pads:
             return None
-        # Padding on the right spoils a state, so it is for scoring, where no row comes again.
+        # A right-padded row's state cannot be continued, so only scoring pads on the right.
         new = feed.new if feed.count == 1 else None
         if not feed.origin or self._shape.is_plain:
-            return (None if self._can.pads else feed.start), new
+            return (None if self.can.pads else feed.start), new
         return feed.origin.batch, new
 
     def _fit(self, feeds: Sequence[_Feed]) -> bool:
@@ -213,13 +223,13 @@ class PaddedRunner:
         read = counts if self._pads_left(feeds) else [max(new) - min(new) + max(counts)]
         return (
             max(past) + max(new) <= self._widest
-            and len(feeds) * max(fed) <= min(_PASS_TOKENS, 1.25 * sum(fed) + 2 * _WORTH_A_PASS)
+            and len(feeds) * max(fed) <= min(_BATCH_TOKENS, 1.25 * sum(fed) + 2 * _WORTH_A_PASS)
             and len(feeds) * max(past) <= 1.25 * sum(past) + 1024
             and len(feeds) * max(read) <= 2 * sum(counts) + 2 * _WORTH_A_PASS
         )
 
     def _pads_left(self, feeds: Sequence[_Feed]) -> bool:
-        return self._can.pads and not feeds[0].origin
+        return self.can.pads and not feeds[0].origin
 
     def _run(self, feeds: Sequence[_Feed]) -> Iterator[tuple[Frame, Tensor, State | None]]:
         """Each feed's logits, and its state unless that is of no further use."""
@@ -261,7 +271,7 @@ class PaddedRunner:
             return inputs | {"decoder_input_ids": tokens.to(device)}
         if self._shape.token_bytes or self._pads_left(feeds):  # a state has no past to mask
             inputs["attention_mask"] = (positions >= 0).long().to(device)
-        if self._can.positions:
+        if self.can.positions:
             inputs["position_ids"] = within.to(device)
         return inputs | {"input_ids": tokens.to(device)}
 

@@ -1,8 +1,9 @@
-"""What a transformers model is fed for a row, apart from padding, and what a path must do."""
+"""The interface of every way to run a transformers model, and what the model is fed for a row."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,14 +13,27 @@ from ..base import Row
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")  # by release and by family
 
 
-class Runner(Protocol):
-    """A way to run a model. These are as in Backend."""
+class Runner(ABC):
+    """A way to run a model. `paths.choose_runner` picks one, and its methods are as in Backend."""
 
+    path: str  # "trie", "padded" or "uncached"
+    caches_prefixes = False
+    computes_in_float32 = False  # even if the weights are narrower
+    token_bytes = 0  # of cache, for each token
+    row_bytes = 0  # of recurrent state, for each row
+
+    @abstractmethod
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor: ...
 
-    def release(self, rows: Sequence[Row]) -> None: ...
+    def release(self, rows: Sequence[Row]) -> None:  # noqa: B027
+        """By default nothing is kept."""
 
-    def cached_length(self, tokens: Sequence[int]) -> int: ...
+    def cached_length(self, tokens: Sequence[int]) -> int:
+        return 0
+
+    def reserve(self, limit: int) -> int:
+        """Set aside up to `limit` bytes for what is kept between calls. Returns how many."""
+        return 0
 
 
 class Frame(NamedTuple):
@@ -29,7 +43,7 @@ class Frame(NamedTuple):
     def starts_with(self, other: "Frame") -> bool:
         length = len(other.tokens)
         return (
-            self.tokens[length - 1 : length] == other.tokens[-1:]  # which spares most a copy
+            self.tokens[length - 1 : length] == other.tokens[-1:]  # a quick test, with no long copy
             and self.tokens[:length] == other.tokens
             and self.source == other.source
         )
@@ -47,7 +61,7 @@ class Framing:
         self.cache_names = [name for name in _CACHE_NAMES if name in self.arguments]
 
     def keeping(self, count: int) -> dict[str, int]:
-        """The argument that spares the model all logits but the last `count`, if it has one."""
+        """The argument that asks for only the last `count` logits, if the model takes one."""
         return {"logits_to_keep": count} if "logits_to_keep" in self.arguments else {}
 
     def frame(self, row: Row) -> Frame:

@@ -1,18 +1,39 @@
-"""Whether a model will fit, from its config alone: before the download, and because the system
-would end the process with no message."""
+"""Whether a model will fit, and in which precision, from its config alone.
 
-from collections.abc import Iterator
+This is checked before the download. A process that runs out of memory is ended with no message.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...common.errors import ModelError
+from ...common.errors import BoolangWarning, ModelError
+from ..devices import half_dtype
 from ..memory import SMALLER, free_bytes
 
 _GIB = 1 << 30
+_FLOAT32_SHARE = 0.75  # of free memory that float32 weights may take; the cache needs the rest
 _USUAL_BITS = 4  # of a quantised model that does not say
 _WIDENED_ON_A_CPU = {"fp8", "mxfp4"}  # transformers has kernels for these on GPUs only
+
+
+def default_dtype(name: str, outline: Any, devices: Sequence[torch.device]) -> torch.dtype:
+    """On a GPU: float32 if it fits, so that the text is the CPU's. Otherwise half precision."""
+    needed, free = peak_bytes(outline, torch.float32, devices[0]), sum(map(free_bytes, devices))
+    if getattr(outline.config, "quantization_config", None):
+        reason = "it is quantised, and most kernels for that need half precision"
+    elif needed > free * _FLOAT32_SHARE:
+        reason = f"float32 would take {needed / _GIB:,.1f} of the {free / _GIB:,.1f} GiB free"
+    else:
+        return torch.float32
+    dtype = half_dtype(devices[0])
+    label = str(dtype).removeprefix("torch.")
+    hint = f"its text may differ from float32's; --dtype {label} chooses this with no note"
+    warnings.warn(BoolangWarning(f"{name} runs in {label}: {reason}", hint=hint), stacklevel=2)
+    return dtype
 
 
 def check_fits(name: str, outline: Any, dtype: torch.dtype, device: torch.device) -> None:

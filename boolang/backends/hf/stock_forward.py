@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...common.errors import ModelError
-from ..trie.attention import PackedPass
+from ..trie.attention import AttentionLayer, PackedPass
 
 _TRIE, _SURVEY = "boolang_trie", "boolang_survey"
 _SURVEY_TOKENS = 2
@@ -19,13 +19,8 @@ _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
 
 
-class AttentionLayer(NamedTuple):
-    window: int | None  # how far back it sees, or None for all the way
-    token_bytes: int
-
-
 class _Reach(NamedTuple):
-    """Stands in for a causal mask during the survey."""
+    """What the survey hands to attention in place of a causal mask."""
 
     window: int | None
 

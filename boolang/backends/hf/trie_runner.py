@@ -1,27 +1,27 @@
 """The fast path: all rows as one packed trie over a KV cache that outlives them."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..base import MAX_PASS_TOKENS, Row
-from ..trie.attention import KVCache, PackedPass
+from ..trie.attention import AttentionLayer, KVCache, PackedPass
 from ..trie.prefixes import PrefixTrie, Segment, chunked
+from .runner import Runner
 
 Forward = Callable[[PackedPass, Tensor], Tensor]
 
 
-class TrieRunner(ABC):
+class TrieRunner(Runner):
     """Turns rows into passes over the tokens that the cache lacks. A subclass runs each pass."""
+
+    path, caches_prefixes = "trie", True
 
     def __init__(self, cache_tokens: int) -> None:
         self._trie = PrefixTrie(cache_tokens)
-
-    def logits(self, rows: Sequence[Row]) -> Tensor:
-        return self.last_logits(rows, [1] * len(rows))
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
         try:
@@ -66,9 +66,12 @@ class TrieRunner(ABC):
 class TorchTrieRunner(TrieRunner):
     """The trie with its attention in torch."""
 
-    def __init__(self, forward: Forward, windows: Sequence[int | None], cache_tokens: int) -> None:
+    def __init__(
+        self, forward: Forward, layers: Sequence[AttentionLayer], cache_tokens: int
+    ) -> None:
         super().__init__(cache_tokens)
-        self._forward, self._windows = forward, windows
+        self._forward, self._windows = forward, [layer.window for layer in layers]
+        self.token_bytes = sum(layer.token_bytes for layer in layers)
         self.cache = KVCache()
 
     def forget(self) -> None:

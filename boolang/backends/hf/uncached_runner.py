@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ..base import Row, once_each
 from .families import UNCACHED_FAMILIES
-from .runner import Frame, Framing
+from .runner import Frame, Framing, Runner
 
-_PASS_TOKENS = 1024  # some of these models make logits for every position
+_BATCH_TOKENS = 1024  # some of these models make logits for every position
 
 
-class UncachedRunner:
+class UncachedRunner(Runner):
+    path = "uncached"
+
     def __init__(self, model: Any, framing: Framing, is_causal: bool = False) -> None:
         """`is_causal`: no token affects the logits before it, so one pass gives them all."""
         self._model, self._framing, self._is_causal = model, framing, is_causal
@@ -31,19 +33,13 @@ class UncachedRunner:
             counts = [1] * len(frames)
         return once_each(frames, counts, self._compute)
 
-    def release(self, rows: Sequence[Row]) -> None:
-        """Nothing is kept."""
-
-    def cached_length(self, tokens: Sequence[int]) -> int:
-        return 0
-
     def _compute(self, counts: dict[Frame, int]) -> Iterator[tuple[Frame, Tensor]]:
         by_shape: dict[tuple[int, int], list[Frame]] = defaultdict(list)
         for frame in counts:
             by_shape[len(frame.source), len(frame.tokens)].append(frame)
         for shape, alike in by_shape.items():
             # In a model that we do not know, the rows of a batch might affect each other.
-            size = max(1, _PASS_TOKENS // sum(shape)) if self._family in UNCACHED_FAMILIES else 1
+            size = max(1, _BATCH_TOKENS // sum(shape)) if self._family in UNCACHED_FAMILIES else 1
             for start in range(0, len(alike), size):
                 batch = alike[start : start + size]
                 yield from zip(batch, self._run(batch, max(counts[f] for f in batch)), strict=True)

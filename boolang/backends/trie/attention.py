@@ -24,13 +24,18 @@ _SPLIT_ROWS = 32  # rows that gather their own keys at once
 _FEWEST_SLOTS = 1024  # that the cache allocates
 
 
+class AttentionLayer(NamedTuple):
+    window: int | None  # how far back it sees, or None for all the way
+    token_bytes: int
+
+
 class KVCache:
     """One [slots, 2, kv heads, width] tensor a layer, which grows ahead of need."""
 
     def __init__(self) -> None:
         self._layers: dict[int, Tensor] = {}
         self._used = 0
-        self.nan_slots: set[int] = set()  # slots that hold zeros in place of NaN, or follow one
+        self.nan_slots: set[int] = set()  # whose NaN was stored as zero, and their descendants
 
     @property
     def nbytes(self) -> int:
@@ -180,7 +185,7 @@ def _group(segments: Sequence[Segment]) -> Iterable[tuple[list[Segment], bool]]:
 
 
 def _related_runs(segments: Sequence[Segment]) -> Iterable[Sequence[Segment]]:
-    """Parts segments where most would be masked, as in a late turn under two system messages."""
+    """Splits between long segments that share little, since one mask would hide most of both."""
     start = 0
     for index, (before, segment) in enumerate(pairwise(segments), 1):
         if len(segment.tokens) >= _FEW_ROWS and len(segment.path) > _OWN_SLOTS:
@@ -245,7 +250,7 @@ class PackedPass:
         return torch.cat([block.attend(q, store, *settings) for block, q in pairs])
 
     def nan_slots(self) -> set[int]:
-        """Once the pass has run: its tokens that met keys or values that were not finite."""
+        """The slots that hold, or attend to, keys or values that are not finite."""
         bad_slots = self._cache.nan_slots
         sums = torch.stack([each.to(self._sums[0].device) for each in self._sums]).sum(0)
         if not bad_slots and math.isfinite(sums.sum()):

@@ -65,11 +65,8 @@ def base(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("kernel", [True, False])
 @pytest.mark.parametrize("main", ["base", "first"])
-def test_a_base_and_its_adapters_hold_its_weights_once(base, tmp_path, main, kernel, monkeypatch):
-    if not kernel:
-        monkeypatch.setattr(native, "kernel", lambda: None)
+def test_a_base_and_its_adapters_hold_its_weights_once(base, tmp_path, main, cpu_code):
     folders = {"base": base, "first": tmp_path / "first", "second": tmp_path / "second"}
     models = {name: train(base, folders[name], lora(r=1)) for name in ("first", "second")}
     models["base"] = stock(base)
@@ -82,26 +79,69 @@ def test_a_base_and_its_adapters_hold_its_weights_once(base, tmp_path, main, ker
     assert held(vm) < 1.05 * alone
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "settings",
-    [
-        lambda: lora(bias="all"),
-        lambda: lora(modules_to_save=["lm_head"]),
-        lambda: lora(use_dora=True, target_modules=["q_proj", "embed_tokens"]),
-        lambda: lora(init_lora_weights="olora"),
-        lambda: peft.IA3Config(task_type="CAUSAL_LM"),
-        lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    ],
-    ids=["biases", "own head", "DoRA", "OLoRA", "IA3", "prompt"],
-)
-def test_what_an_adapter_changes_is_not_shared(base, tmp_path, settings):
-    adapted, plain = train(base, tmp_path, settings()), stock(base)
-    for first, second in ((base, tmp_path), (tmp_path, base)):
-        vm = boolang.VM(first, device="cpu", models={"tuned": tmp_path, "plain": base})
+def other(kind, **settings):
+    return getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", **settings)
+
+
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+KINDS = {
+    "biases": lambda: lora(bias="all"),
+    "LoRA's own biases": lambda: lora(lora_bias=True),
+    "own head": lambda: lora(modules_to_save=["lm_head"]),
+    "own embedding": lambda: lora(modules_to_save=["embed_tokens"]),
+    "own tied embedding": lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "on the embedding and head": lambda: lora(target_modules=["embed_tokens", "lm_head"]),
+    "trainable tokens": lambda: lora(trainable_token_indices=[*b"some"]),
+    "trainable tokens alone": lambda: other("TrainableTokens", token_indices=[*b"some"]),
+    "on a parameter": lambda: lora(target_modules=[], target_parameters=["up_proj.weight"]),
+    "repeated layers": lambda: lora(layer_replication=[(0, 2), (1, 2)]),
+    "DoRA": lambda: lora(use_dora=True, target_modules=["q_proj", "embed_tokens", "lm_head"]),
+    "OLoRA": lambda: lora(init_lora_weights="olora"),
+    "activated LoRA": lambda: lora(alora_invocation_tokens=[*b"te"]),
+    "IA3": lambda: other("IA3"),
+    "prompt": lambda: other("PromptTuning", num_virtual_tokens=3),
+    "prefix": lambda: other("PrefixTuning", num_virtual_tokens=3),
+    "LoHa": lambda: other("LoHa", **ATTENTION),
+    "LoKr": lambda: other("LoKr", **ATTENTION),
+    "OFT": lambda: other("OFT", oft_block_size=4, **ATTENTION),
+    "VeRA": lambda: other("Vera", r=4, **ATTENTION),
+    "norms": lambda: other("LNTuning"),
+}
+
+
+def assert_runs_beside_its_base(base, folder, adapted, orders=2):
+    plain = stock(base)
+    for first, second in ((base, folder), (folder, base))[:orders]:
+        vm = boolang.VM(first, device="cpu", models={"tuned": folder, "plain": base})
         vm._library.model(second, "the other")
         assert_runs_as(vm, adapted, "\\[model tuned]")
         assert_runs_as(vm, plain, "\\[model plain]")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_adapter_gives_pefts_logits(base, tmp_path, kind, monkeypatch):
+    adapted = train(base, tmp_path, KINDS[kind]())
+    assert_runs_beside_its_base(base, tmp_path, adapted)
+    monkeypatch.setenv(native.SETTING, "off")
+    assert_runs_beside_its_base(base, tmp_path, adapted, orders=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"trainable_token_indices": [115]}])
+def test_so_it_does_on_gpt2_whose_weights_are_transposed(tiny, tmp_path, settings, cpu_code):
+    adapted = train(tiny, tmp_path, lora(target_modules=["c_attn", "c_proj"], **settings))
+    assert_runs_beside_its_base(tiny, tmp_path, adapted)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("kind", ["biases", "trainable tokens", "DoRA"])
+def test_an_adapter_runs_beside_a_narrow_base(base, tmp_path, kind, dtype, cpu_code):
+    adapted = train(base, tmp_path, KINDS[kind]())
+    vm = boolang.VM(base, device="cpu", dtype=dtype, models={"tuned": tmp_path})
+    got = vm.logprobs(compile("\\[model tuned]some text"))
+    assert_close(got, uncached_logprobs(adapted, TEXT), atol=0.2, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -54,3 +54,19 @@ def test_a_wrong_label_is_refused_with_the_right_ones(saved):
 def test_a_language_model_is_no_judge(tiny):
     with pytest.raises(boolang.ModelError, match="not a trained classifier"):
         Classifier(tiny)
+
+
+class OnMps(torch.Tensor):
+    """Like a tensor on Apple's MPS, it must go to the CPU before it can be float64."""
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_probabilities_come_back_on_the_cpu(saved):
+    def move(module, inputs, output):
+        output.logits = output.logits.as_subclass(OnMps)
+
+    classifier = Classifier(saved[0], "cpu")
+    classifier._model.register_forward_hook(move)
+    assert type(classifier(["good"], "glad")) is torch.Tensor

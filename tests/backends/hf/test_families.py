@@ -55,7 +55,7 @@ def test_a_family_runs_in_half_precision(name, tmp_path):
 @pytest.mark.parametrize("kernel", [True, False])
 def test_later_training_does_not_reach_the_copy(name, kernel, monkeypatch):
     if not kernel:
-        monkeypatch.setattr(native, "kernel", lambda: None)
+        monkeypatch.setenv(native.SETTING, "off")
     model = build(name)
     expected = separate_pass(model, Row((1, 2, 3), []))
     backend = TransformersBackend(model, TOKENIZER)

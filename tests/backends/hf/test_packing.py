@@ -4,17 +4,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from boolang import TransformersBackend
+from boolang import Row, TransformersBackend
 from boolang.backends.hf import native
 from boolang.backends.hf.layers import KernelLinear, PackedLayer
 from boolang.testing import check_backend
 
 from ...models import byte_tokenizer, tiny_model, uncached_logprobs
 
-
-@pytest.fixture(autouse=True, params=["avx512", "off"], ids=["kernel", "torch"])
-def path(request, monkeypatch):
-    monkeypatch.setenv(native.SETTING, request.param)
+pytestmark = pytest.mark.usefixtures("cpu_code")
 
 
 def check(backend, model, tolerance=1e-4):
@@ -59,7 +56,7 @@ def test_the_weights_are_copies(family):
     check(backend, model)  # the caller's are as they were
     for parameter in model.parameters():
         parameter.data.zero_()
-    backend._engine.path.forget()
+    backend._runner.forget()
     check(backend, tiny_model(family))
 
 
@@ -79,3 +76,15 @@ def test_a_weight_is_rebuilt_only_when_its_values_are_used():
     assert (weight.shape, weight.dtype, weight.device.type) == ((64, 32), torch.float32, "cpu")
     assert "rebuilt" not in vars(layer)
     assert torch.equal(torch.cat([weight, weight.T.T]), expected.repeat(2, 1))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+def test_an_int8_row_is_the_same_alone_or_in_a_batch(family):
+    backend = TransformersBackend(
+        tiny_model(family), byte_tokenizer(), dtype="int8", cache_tokens=0
+    )
+    rows = [Row((first, 5, 6), []) for first in range(40)]
+    together = backend.logits(rows).log_softmax(-1)
+    backend.release(rows)
+    alone = torch.cat([backend.logits([Row(row.prompt, [])]) for row in rows[:4]])
+    assert_close(alone.log_softmax(-1), together[:4], atol=1e-4, rtol=0)

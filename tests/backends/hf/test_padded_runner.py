@@ -164,7 +164,7 @@ def test_nan_stays_in_its_row(name):
 
 
 def kept_bytes(backend):
-    (store,) = backend._engine.stores
+    store = backend._runner.states
     batches = {state.batch for state in (*store.saved, *store.held.values())}
     return sum(sum(caches.sizes(batch.cache)) for batch in batches)
 
@@ -179,7 +179,7 @@ def test_what_is_kept_stays_within_its_limits():
 
     assert run(watched("lfm2", cache_tokens=0)[1]) == 0
     backend = watched("lfm2")[1]
-    backend._engine.share_budget(400_000)
+    backend._runner.reserve(100_000)
     assert 0 < run(backend) <= 2 * 100_000
 
 

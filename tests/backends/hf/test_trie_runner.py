@@ -13,7 +13,7 @@ FAMILIES = ["llama", "gemma2"]  # one with a forward pass of ours, and one with 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_last_positions_equal_separate_passes(family):
+def test_last_positions_equal_separate_passes(family, cpu_code):
     model = tiny_model(family)
     path = TransformersBackend(model, byte_tokenizer())
     rows, counts = [Row((1, 2, 3), [4, 5, 6]), Row((1, 2), [3, 9]), Row((7,), [])], [4, 2, 1]
@@ -46,7 +46,7 @@ def test_long_rows_that_share_little_attend_apart_and_equal_separate_passes(monk
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("others", [2, 12])
-def test_nan_stays_in_its_own_row(family, others):
+def test_nan_stays_in_its_own_row(family, others, cpu_code):
     model = tiny_model(family, tie_word_embeddings=False)
     healthy = tiny_model(family, tie_word_embeddings=False)
     model.get_input_embeddings().weight.data[99] = torch.nan

@@ -59,7 +59,7 @@ def narrowest_exact_type(weight: Tensor) -> torch.dtype:
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 weights, and a scale for each output. bfloat16 scales suit torch's kernel as well."""
+    """int8 weights, and a scale for each output."""
     weight = weight.float()
     scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12).bfloat16()
     return (weight / scales[:, None]).round_().clamp_(-127, 127).to(torch.int8), scales

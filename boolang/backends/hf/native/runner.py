@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...trie.attention import AttentionLayer
 from ...trie.prefixes import Segment
 from ..layers import KernelEmbedding, KernelLinear
 from ..trie_runner import TrieRunner
@@ -162,12 +163,16 @@ class PagedCache:
 
 
 class NativeRunner(TrieRunner):
+    computes_in_float32 = True
+
     def __init__(
-        self, kernel: Kernel, model: Any, windows: Sequence[int | None], cache_tokens: int
+        self, kernel: Kernel, model: Any, layers: Sequence[AttentionLayer], cache_tokens: int
     ) -> None:
         """The model's linear layers and embeddings must be packed for this kernel."""
         super().__init__(cache_tokens)
-        self._kernel, self._description = kernel, _Description(model, windows)
+        self._kernel = kernel
+        self._description = _Description(model, [layer.window for layer in layers])
+        self.token_bytes = sum(layer.token_bytes for layer in layers)
         self.forget()
 
     def forget(self) -> None:

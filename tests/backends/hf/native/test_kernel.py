@@ -31,12 +31,19 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=["generic", "avx2", "avx512"])
+def builds_that_run_here():
+    builds, generic = native._BUILDS, native._choose("generic")
+    return builds[
+        : 1 if isinstance(generic, str) else generic.library.boolang_processor_level() + 1
+    ]
+
+
+@pytest.fixture(params=builds_that_run_here())
 def kernel(request, monkeypatch):
-    """The named build, or the best below it that this processor runs."""
     monkeypatch.setenv(native.SETTING, request.param)
     if not native.kernel():
         pytest.skip(native.describe())
+    assert native.kernel().name == request.param, "this build is missing"
     return native.kernel()
 
 
@@ -75,7 +82,7 @@ def test_products(kernel, dtype):
 def test_passes(kernel, family):
     model = odd_model(family)
     backend = TransformersBackend(model, byte_tokenizer())
-    assert isinstance(backend._engine.path, NativeRunner)
+    assert isinstance(backend._runner, NativeRunner)
     check_backend(backend, lambda row: uncached_logprobs(model, row.tokens), 2e-4, steps=2)
     tokens = torch.randint(256, (4, 170), generator=torch.Generator().manual_seed(0))
     tokens[1, :90] = tokens[0, :90]
@@ -143,7 +150,7 @@ def test_the_setting_chooses_the_path_and_a_missing_kernel_is_not_silent(monkeyp
     monkeypatch.setenv(native.SETTING, "off")
     assert native.describe() == "no native kernel: BOOLANG_KERNEL is off"
     backend = TransformersBackend(tiny_model(), byte_tokenizer())
-    assert not isinstance(backend._engine.path, NativeRunner)
+    assert not isinstance(backend._runner, NativeRunner)
     assert not [each for each in recwarn if each.category is BoolangWarning]
     monkeypatch.setenv(native.SETTING, "avx")
     with pytest.raises(OptionError, match="avx2"):
