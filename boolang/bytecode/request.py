@@ -26,6 +26,8 @@ class Request:
     """A prompt of tokens, in place of the text of a program of one variant."""
     grammar: str | None = None
     """A constraint in llguidance's Lark, in place of the options' own."""
+    forced_texts: Sequence[str] = ()
+    """That grammar's own names and markup, which bans leave alone."""
     warnings: Sequence[BoolangWarning] = ()
     """Those found on the way here, which the job passes on."""
 

@@ -16,7 +16,7 @@ from ..bytecode.program import Program, bind
 from ..bytecode.request import check_bound
 from ..common.display import listed, printable
 from ..common.errors import BoolangError, BoolangWarning, OptionError, require
-from ..common.grammar import grammar_of
+from ..common.grammar import check_without_model
 from ..common.options import flag_name, resolve_options
 from ..server.limits import Limits
 from .common import ModelChoice, load_file, loading, model_options, option_group, param_options
@@ -148,7 +148,7 @@ def _load_files(
             found.append(BoolangWarning(message, hint=f"--set {unset[0]}=VALUE gives a default"))
         with _in_file(file):
             limits.check_option("max_tokens", header.options.get("max_tokens", 0))
-            grammar_of(resolve_options(header.options))
+            check_without_model(resolve_options(header.options))
             bind(*_smallest_request(program))
         for warning in found:
             warnings.warn(warning, stacklevel=1)

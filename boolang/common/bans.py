@@ -1,80 +1,292 @@
-"""Banned words, found in text so that no way of splitting one into tokens gets through."""
+"""Finds banned words, phrases, stems and patterns in a text, whole or as it is written.
 
+Phrases are walked through a trie, so a check takes the same time however many there are.
+"""
+
+import json
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import regex
+
+from .display import excerpt
+from .errors import LimitError, OptionError
+from .limits import MAX_REGEX_MATCH, MAX_REGEX_SECONDS, MAX_REGEX_SIZE
 
 _APOSTROPHES, _QUOTES = "'’‘‚‛ʼʻ′＇", '"“”„‟″«»＂'
 _SPELLINGS = str.maketrans(
     dict.fromkeys(_APOSTROPHES, "'") | dict.fromkeys(_QUOTES, '"') | dict.fromkeys("İı", "i")
 )
-_ACCENT_FOR_APOSTROPHE = re.compile(r"(?<=\w)[`´](?=\w)")
+# Inside a word, an accent is often typed for an apostrophe. The trie has a key that takes either.
+_INNER_APOSTROPHE = re.compile(r"(?<=\w)['`´](?=\w)")
+_ANY_APOSTROPHE = "\ud800"
+
+UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD_CHARACTER = regex.compile(
+    rf"(?![{UNSPACED_SCRIPTS}\p{{EA=W}}\p{{VS}}])[\p{{L}}\p{{N}}\p{{M}}]"
+)
+_OTHER, _WORD, _SPACE = range(3)
+
+_HEX, _HIGH = "[0-9a-fA-F]", "[dD][89abAB]"
+_ESCAPE = re.compile(
+    rf'\\["\\/bfnrt]|\\u{_HIGH}{_HEX}{{2}}\\u{_HEX}{{4}}|\\u(?!{_HIGH}){_HEX}{{4}}'
+)
+_PART_OF_ESCAPE = re.compile(rf"(?:\\u{_HIGH}{_HEX}{{2}})?(?:\\(?:u{_HEX}{{0,3}})?)?")
+
+_REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\s*(\d[\d\s]*)[\d\s,]*\}|.", re.DOTALL)
+_RECURSION = re.compile(r"\(\?(?:R|[-+]?\d|&|P[>&])")
+_LOOKAHEAD = 32  # characters that a match with (?!...) waits for
 
 
-class _Edges(NamedTuple):
-    """Whether an entry must have no letter or digit before it, and after it."""
+class Match(NamedTuple):
+    start: int
+    end: int
+    ban: str
+    is_regex: bool = False
 
-    left: bool
-    right: bool
+
+class _Node:
+    __slots__ = ("children", "stem", "word")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node] = {}
+        self.word: str | None = None  # the ban that ends here if the word does
+        self.stem: str | None = None  # the ban that ends here whatever follows
 
 
-class BanList:
-    """Words, phrases and stems. A check takes the same time however many there are."""
+class Scan(NamedTuple):
+    """How far a text has been read. Offsets count an escape as one character."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self._entries: dict[str, set[_Edges]] = {}
-        for word in words:
-            word = _ACCENT_FOR_APOSTROPHE.sub(
-                "'", _folded(unicodedata.normalize("NFC", word.strip()))
-            )
-            is_stem = word.endswith("*") and word[-2:-1].isalnum()
-            word = word[:-1] if is_stem else word
-            edges = _Edges(_has_edge(word[0]), _has_edge(word[-1]) and not is_stem)
-            self._entries.setdefault(word, set()).add(edges)
-        self._lengths = sorted(set(map(len, self._entries)))
+    length: int = 0
+    partial: tuple[tuple[_Node, int], ...] = ()
+    """The phrases that have begun, each with its start."""
+    previous: int = _OTHER
+    in_string: bool = False
+    escape: str = ""
+    """An escape that has begun."""
+    text: str = ""
+    """All that was read, if there are regexes."""
+    regex_starts: tuple[int, ...] = ()
+    """For each regex, the first offset at which a match may still start."""
 
-    def forbids(self, before: str, added: str) -> bool:
-        """Whether adding this text would complete a banned word."""
-        before = _folded(before[-self._lengths[-1] - 1 :])
-        text = before + _folded(added)
-        return any(
-            self._ends_at(spelling, end)
-            for spelling in {text, _ACCENT_FOR_APOSTROPHE.sub("'", text)}
-            for end in range(len(before) + 1, len(text) + 1)
-        )
+    @property
+    def unfinished_words(self) -> list[Match]:
+        """The words that match if the text ends here."""
+        return [Match(start, self.length, node.word) for node, start in self.partial if node.word]
 
-    def _ends_at(self, text: str, end: int) -> bool:
-        for start in (end - length for length in self._lengths if length <= end):
-            for edges in self._entries.get(text[start:end], ()):
-                is_inside_word = (edges.left and text[start - 1 : start].isalnum()) or (
-                    edges.right and text[end : end + 1].isalnum()
-                )
-                if not is_inside_word:
-                    return True
-        return False
+
+class Matcher:
+    def __init__(self, phrases: Sequence[str], regexes: Sequence[str] = ()) -> None:
+        self._root = _Node()
+        for phrase in phrases:
+            for form in dict.fromkeys(unicodedata.normalize(f, phrase) for f in ("NFC", "NFD")):
+                self._add(form, phrase)
+        self._regexes = [compile_regex(pattern) for pattern in regexes]
+        self._completes = lru_cache(maxsize=1 << 15)(self._find_completion)
+
+    def search(self, text: str) -> Match | None:
+        return next(iter(self.find_all(text)), None)
+
+    def find_all(self, text: str) -> list[Match]:
+        """The matches in a whole text, in order."""
+        scan, decoded = _unescape(Scan(), text, is_last=True)
+        scan, matches = self._read_phrases(scan, decoded)
+        matches += scan.unfinished_words
+        for pattern in self._regexes:
+            start = 0
+            while found := _search(pattern, decoded, start, partial=False):
+                matches.append(Match(*found.span(), pattern.pattern, True))
+                start = found.end()
+        if decoded != text:
+            offsets = _source_offsets(text)
+            matches = [m._replace(start=offsets[m.start], end=offsets[m.end]) for m in matches]
+        return sorted(matches)
+
+    def read(self, scan: Scan, text: str, is_last: bool = False) -> tuple[Scan, list[Match]]:
+        """Go on through more text. Returns the matches that are now certain."""
+        scan, text = _unescape(scan, text, is_last)
+        scan, matches = self._read_phrases(scan, text)
+        matches += scan.unfinished_words if is_last else ()
+        if self._regexes and (text or is_last):
+            text, starts = scan.text + text, []
+            before = scan.regex_starts or (0,) * len(self._regexes)
+            for pattern, start in zip(self._regexes, before, strict=True):
+                starts.append(_read_regex(pattern, text, start, is_last, matches))
+            scan = scan._replace(text=text, regex_starts=tuple(starts))
+        return scan, sorted(matches)
+
+    def completed_by(self, scan: Scan, text: str) -> list[Match]:
+        """The phrases that end in this text, taking its end for the end of a word."""
+        after, matches = self._read_phrases(*_unescape(scan, text))
+        return [match for match in matches + after.unfinished_words if match.end > scan.length]
+
+    def completes(self, scan: Scan, text: str) -> bool:
+        """Whether `completed_by` finds any. It is asked of every likely token, so it remembers."""
+        nodes = tuple(node for node, _ in scan.partial)
+        return self._completes(nodes, scan.previous, scan.in_string, scan.escape, text)
+
+    def _find_completion(
+        self, nodes: tuple[_Node, ...], previous: int, in_string: bool, escape: str, text: str
+    ) -> bool:
+        partial = tuple((node, 0) for node in nodes)
+        return bool(self.completed_by(Scan(0, partial, previous, in_string, escape), text))
+
+    def _add(self, phrase: str, ban: str) -> None:
+        phrase = " ".join(phrase.split())
+        is_stem = phrase.endswith("*") and len(phrase) > 1 and _is_letter(phrase[-2])
+        phrase = phrase[:-1] if is_stem else phrase
+        node = self._root
+        for key in _INNER_APOSTROPHE.sub(_ANY_APOSTROPHE, phrase.translate(_SPELLINGS).casefold()):
+            node = node.children.get(key) or node.children.setdefault(key, _Node())
+        if phrase and not is_stem and _classify(phrase[-1])[1] == _WORD:
+            node.word = node.word or ban
+        else:
+            node.stem = node.stem or ban
+
+    def _read_phrases(self, scan: Scan, text: str) -> tuple[Scan, list[Match]]:
+        partial, previous, matches = scan.partial, scan.previous, []
+        for offset, char in enumerate(text, scan.length):
+            folded, kind = _classify(char)
+            if previous == _WORD != kind:
+                matches += [Match(start, offset, node.word) for node, start in partial if node.word]
+            if not previous == kind == _SPACE:
+                if not previous == kind == _WORD:
+                    partial += ((self._root, offset),)
+                for keys in folded if partial else ():
+                    partial = tuple(
+                        (node.children[key], start)
+                        for node, start in partial
+                        for key in keys
+                        if key in node.children
+                    )
+                matches += [Match(start, offset + 1, n.stem) for n, start in partial if n.stem]
+            previous = kind
+        length = scan.length + len(text)
+        return scan._replace(length=length, partial=partial, previous=previous), matches
 
 
 @lru_cache(maxsize=8)
-def ban_list(words: tuple[str, ...]) -> BanList:
+def matcher_for(phrases: tuple[str, ...], regexes: tuple[str, ...] = ()) -> Matcher:
     """One for all the jobs of a table or a conversation."""
-    return BanList(words)
+    return Matcher(phrases, regexes)
 
 
-def whole_word(word: str) -> str:
-    """A pattern that matches the word or phrase, but not as part of a longer word."""
-    word = word.translate(_SPELLINGS)
-    left = r"(?<![^\W_])" if _has_edge(word[0]) else ""
-    right = r"(?![^\W_])" if _has_edge(word[-1]) else ""
-    body = re.escape(word).replace("'", f"[{_APOSTROPHES}]").replace('"', f"[{_QUOTES}]")
-    return left + body + right
+def _is_letter(char: str) -> bool:
+    return char.isalnum() or unicodedata.category(char).startswith("M")
 
 
-def _folded(text: str) -> str:
-    return text.translate(_SPELLINGS).casefold()
+@lru_cache(maxsize=4096)
+def _classify(char: str) -> tuple[tuple[str, ...], int]:
+    """The trie's keys for each character that this one folds to, and its kind."""
+    if char.isspace():
+        return (" ",), _SPACE
+    folded = char.translate(_SPELLINGS).casefold()
+    keys = tuple(key + _ANY_APOSTROPHE * (key in "'`´") for key in folded)
+    return keys, _WORD if _WORD_CHARACTER.match(folded) else _OTHER
 
 
-def _has_edge(char: str) -> bool:
-    """Chinese and Japanese put no space between words."""
-    return char.isalnum() and unicodedata.east_asian_width(char) != "W"
+def _unescape(scan: Scan, text: str, is_last: bool = False) -> tuple[Scan, str]:
+    """The text with each escape inside double quotes as the character that JSON means by it."""
+    in_string, escape, decoded = scan.in_string, scan.escape, []
+    if not (in_string or '"' in text):
+        return scan, text
+    for char in text:
+        if escape and _ESCAPE.fullmatch(escape + char):
+            decoded.append(json.loads(f'"{escape}{char}"'))
+            escape = ""
+        elif escape and _PART_OF_ESCAPE.fullmatch(escape + char):
+            escape += char
+        else:
+            decoded.append(escape)
+            escape = char if in_string and char == "\\" else ""
+            decoded.append("" if escape else char)
+            in_string = char != "\n" and in_string != (char == '"')
+    return scan._replace(in_string=in_string, escape=escape), "".join(decoded) + escape * is_last
+
+
+def _source_offsets(text: str) -> list[int]:
+    """For each offset in the unescaped text, the one in the text itself."""
+    scan, offsets, start = Scan(), [], 0
+    for index, char in enumerate(text, 1):
+        scan, decoded = _unescape(scan, char, is_last=index == len(text))
+        if decoded:
+            offsets += accumulate([start, *[1] * (len(decoded) - 1)])
+            start = index - len(scan.escape)
+    return [*offsets, len(text)]
+
+
+@lru_cache(maxsize=256)
+def compile_regex(pattern: str) -> Any:
+    name = f"the regex {excerpt(pattern)}"
+    if _RECURSION.search(pattern):
+        raise OptionError(f"{name} calls itself, which a ban cannot do")
+    if _expanded_size(pattern) > MAX_REGEX_SIZE:
+        message = f"{name} is longer than {MAX_REGEX_SIZE:,} characters with its counts written out"
+        raise LimitError(message, hint="use lower counts, or + and *")
+    try:
+        compiled = regex.compile(pattern)
+    except (regex.error, RecursionError, ValueError, OverflowError, KeyError) as error:
+        raise OptionError(f"{name} is not valid: {error}") from None
+    if compiled.flags & regex.REVERSE:
+        raise OptionError(f"{name} searches backwards, which a ban cannot do")
+    if _search_once(compiled, "", 0, partial=False):
+        raise OptionError(f"{name} matches an empty text, so nothing could be written")
+    return compiled
+
+
+def _expanded_size(pattern: str) -> float:
+    """The regex library writes `x{n}` out n times, which could take any amount of memory."""
+    groups: list[list[float]] = [[]]
+    for part in _REGEX_PART.finditer(pattern):
+        if part[0] == "(":
+            groups.append([])
+        elif part[0] == ")" and len(groups) > 1:
+            size = sum(groups.pop())
+            groups[-1].append(size)
+        elif part[1] and groups[-1]:
+            groups[-1][-1] *= max(1, float("".join(part[1].split())))
+        elif not part[0].isspace():
+            groups[-1].append(1)
+    return math.fsum(map(sum, groups))
+
+
+def _read_regex(pattern: Any, text: str, start: int, is_last: bool, matches: list[Match]) -> int:
+    """Add the matches that more text cannot undo. Returns where the next search must start."""
+    certain_end = len(text) - (_LOOKAHEAD if "(?!" in pattern.pattern else 1)
+    while found := _search(pattern, text, start, partial=not is_last):
+        is_at_limit = len(text) - found.start() > MAX_REGEX_MATCH
+        if found.partial and not is_at_limit:
+            return found.start()
+        if not found.partial:
+            if not (is_last or is_at_limit or found.end() <= certain_end):
+                return start  # a match that starts earlier may still complete
+            matches.append(Match(*found.span(), pattern.pattern, True))
+        start = found.start() + 1 if found.partial else found.end()
+    return len(text)
+
+
+def _search(pattern: Any, text: str, start: int, partial: bool) -> Any:
+    """The first match that is not empty."""
+    while start < len(text) and (found := _search_once(pattern, text, start, partial)):
+        if found.end() > found.start():
+            return found
+        start = found.end() + 1
+    return None
+
+
+def _search_once(pattern: Any, text: str, start: int, partial: bool) -> Any:
+    try:
+        return pattern.search(text, start, partial=partial, timeout=MAX_REGEX_SECONDS)
+    except (TimeoutError, MemoryError):
+        raise slow_regex(pattern.pattern) from None
+
+
+def slow_regex(pattern: str | None = None) -> LimitError:
+    subject = f"the regex {excerpt(pattern)} takes" if pattern else "the regexes of the bans take"
+    hint = "avoid a repetition inside a repetition, as in (\\w+\\s*)+"
+    return LimitError(f"{subject} too long to search", hint=hint)

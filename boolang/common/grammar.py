@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .bans import compile_regex
 from .errors import LimitError, OptionError
 from .limits import MAX_CONSTRAINT_BYTES, MIB, byte_size
 from .options import CONSTRAINTS, Options, about_option, flag_name
@@ -36,6 +37,31 @@ def _as_lark(options: Options) -> str:
         pattern = f"/{regex_to_lark(options.regex, _ASCII_CLASSES)}/" if options.regex else '""'
         return f"start: {pattern}"
     return f"start: {json_rule(options.json_schema or {})}"
+
+
+def check_without_model(options: Options) -> None:
+    """Refuse a bad constraint or a bad regex ban."""
+    grammar_of(options)
+    with about_option("ban_regex"):
+        for pattern in options.ban_regex:
+            compile_regex(pattern)
+
+
+def forced_texts(schema: Any) -> list[str]:
+    """What JSON of this schema holds that is not the model's wording: markup, keys and constants."""
+    texts, unread = ['{"": [true, false, null]}'], [schema]
+    while unread:
+        part = unread.pop()
+        if isinstance(part, Mapping):
+            enum = part.get("enum")
+            only = enum if isinstance(enum, list) and len(enum) == 1 else []
+            for names in (part.get("properties"), part.get("required"), [part.get("const"), *only]):
+                if isinstance(names, Mapping | list):
+                    texts += [name for name in names if isinstance(name, str)]
+        unread += (
+            part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else ()
+        )
+    return texts
 
 
 def json_rule(schema: Mapping[str, Any], is_strict: bool = True, is_compact: bool = False) -> str:

@@ -15,6 +15,10 @@ MAX_DIGITS = 4300  # of a whole number; Python will not write a longer one
 MAX_MODELS = 8  # names of models and judges in one program, since all are in memory together
 MAX_LAST = 1_000_000_000  # the N of \[last N]; more than any model's context
 MAX_CONSTRAINT_BYTES = MIB  # a larger grammar takes seconds to compile
+MAX_REGEX_MATCH = 256  # characters that one regex ban can take back, and a stream must hold
+MAX_REGEX_SIZE = 10_000  # of a regex ban with its counts written out, as compiling it does
+MAX_REGEX_SECONDS = 0.25  # for one search, since some patterns take exponential time
+MAX_BACKTRACKS = 1000  # of one sample, or ten for each token asked for if that is more
 MAX_WEIGHT = 1_000_000  # past this, float32 cannot tell w / (1 + w) from 1
 LONGEST_TOKEN = 256  # characters; text that cannot fit even so is refused without tokenising it
 

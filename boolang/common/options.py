@@ -82,6 +82,10 @@ class Options:
     )
     calibrate: bool = _option(True, _FLAG, "Give a temperature one meaning in every expression.")
     ban: tuple[str, ...] = _option((), _WORDS, "Never write this word; apolog* is a stem.")
+    ban_regex: tuple[str, ...] = _option((), _TEXTS, "Take back each match of this pattern.")
+    backtrack: bool = _option(
+        False, _FLAG, "Take a banned phrase back whole, and go on from there."
+    )
     stop: tuple[str, ...] = _option((), _TEXTS, "End a sample before this text.")
     choices: tuple[str, ...] = _option((), _TEXTS, "Write one of these texts.")
     regex: str | None = _option(None, _TEXT, "Write a match of this pattern.")

@@ -1,6 +1,5 @@
 """Does a program change how often some words are written, and at what cost in fluency?"""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
-from ..common.bans import whole_word
+from ..common.bans import matcher_for
 from ..common.errors import LimitError
 from .statistics import barnard_p, wilson_interval
 
@@ -93,7 +92,7 @@ def _plain_prompt(program: Program, params: Params | None) -> object:
 
 
 def holds_word(text: str, words: Sequence[str]) -> bool:
-    return any(re.search(whole_word(word), text, re.IGNORECASE) for word in words)
+    return matcher_for(tuple(words)).search(text) is not None
 
 
 def count_words(

@@ -9,11 +9,11 @@ from ..common.options import flag_name
 from .characters import labels
 from .outline import Join, Outline
 from .page import render
-from .records import OpRecord, Shift, TokenRecord
+from .records import OpRecord, Shift, TakenBack, TokenRecord
 from .sentence import ending, sentence
 from .table import Column, columns
 
-__all__ = ["Explanation", "OpRecord", "Shift", "TokenRecord"]
+__all__ = ["Explanation", "OpRecord", "Shift", "TakenBack", "TokenRecord"]
 
 _LONGEST_SHORT_VARIANT = 60  # characters; the page's list may cut a longer one
 

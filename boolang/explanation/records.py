@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..common.display import percent
+from ..common.display import excerpt, percent
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,17 @@ class OpRecord:
 
 
 @dataclass(frozen=True)
+class TakenBack:
+    """Text that the sample wrote from here on, until a ban took it back."""
+
+    text: str
+    ban: str
+
+    def __str__(self) -> str:
+        return f"{excerpt(self.text)} by the ban {excerpt(self.ban)}"
+
+
+@dataclass(frozen=True)
 class TokenRecord:
     """Under a constraint, all but `probability` and its like in `ops` are among allowed tokens."""
 
@@ -66,6 +77,7 @@ class TokenRecord:
     """How many tokens the constraint allowed here."""
     is_reasoning: bool = False
     """Reasoning is not steered, so such a record has no ops."""
+    taken_back: list[TakenBack] = field(default_factory=list)
 
     @property
     def boost(self) -> float:

@@ -12,6 +12,7 @@ from .records import OpRecord, TokenRecord, ratio
 
 _NOTICEABLE = 1.05
 _MOST_CAUSES = 2
+_MOST_TAKEN_BACK = 3
 _VERBS = {"|": "mixing in", "&": "agreeing with"}
 _NEGATING_VERB = "pushing away from"
 _ENDINGS = {
@@ -43,6 +44,16 @@ def action(outline: Outline, cause: Cause) -> str:
 
 
 def sentence(outline: Outline, record: TokenRecord, label: Label) -> str:
+    text = _steering_sentence(outline, record, label)
+    return f"{text} Taken back here: {taken_back(record)}." if record.taken_back else text
+
+
+def taken_back(record: TokenRecord) -> str:
+    shown, rest = record.taken_back[:_MOST_TAKEN_BACK], record.taken_back[_MOST_TAKEN_BACK:]
+    return "; ".join([*map(str, shown), *[f"and {len(rest):,} more"] * bool(rest)])
+
+
+def _steering_sentence(outline: Outline, record: TokenRecord, label: Label) -> str:
     subject = str(label)[0].upper() + str(label)[1:]
     plain, steered = chance(record.variants[0]), chance(record.after)
     if record.is_reasoning:

@@ -7,6 +7,7 @@ from ..common.display import percent
 from .characters import Label
 from .figures import times
 from .records import OpRecord, Shift, TokenRecord
+from .sentence import taken_back
 
 _SHIFTS_SHOWN = 3
 
@@ -38,6 +39,7 @@ def columns(records: Sequence[TokenRecord], labels: Sequence[Label]) -> list[Col
     labelled = list(zip(records, labels, strict=True))
     found.append(Column("raised", [_tokens(r.gained, label) for r, label in labelled], "raised"))
     found.append(Column("lowered", [_tokens(r.lost, label) for r, label in labelled], "lowered"))
+    found.append(Column("taken back", list(map(taken_back, records)), "lowered"))
     return [column for column in found if any(column.cells)]
 
 

@@ -6,14 +6,13 @@ import regex
 import torch
 from torch import Tensor
 
-from ..common.bans import BanList
+from ..common.bans import UNSPACED_SCRIPTS, Matcher
 from .reader import Reader
 
 WORD = regex.compile(r"(\w+(?:['’]\w+)*)")
 
 # Scripts that put no space between words are left out: a run of them is a whole clause.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[\p{{L}}--[{_UNSPACED}\p{{Lm}}]]"
+_LETTER = rf"[\p{{L}}--[{UNSPACED_SCRIPTS}\p{{Lm}}]]"
 _LETTERS = regex.compile(rf"{_LETTER}(?:{_LETTER}|\p{{M}})*", regex.VERSION1)
 _SPACES = regex.compile(r"[^\S\n]+")
 
@@ -42,8 +41,8 @@ class Vocabulary:
         self._spellings = spellings = model.spellings
         words = {text[1:] for text in spellings if text[:1] == " " and is_plain(text[1:])}
         if bans:
-            banned = BanList(bans)
-            words = {word for word in words if not banned.forbids("", word)}
+            banned = Matcher(bans)
+            words = {word for word in words if not banned.search(word)}
         # RoBERTa spells a word at the start of a line as it does the middle of one. Such a token
         # counts as a word if the vocabulary also has it after a space.
         self._allowed = {

@@ -1,5 +1,6 @@
 """Holds a sample to a grammar: at each step, the tokens that can still lead to a match."""
 
+import string
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -32,6 +33,11 @@ class ByteVocabulary:
         self.bos_token_id, self.eos_token_id = None, len(token_bytes)
         self.special_token_ids.append(self.eos_token_id)
         self.starts_with_space = np.array([data[:1] == b" " for data in self.tokens])
+        ids = {data: token for token, data in enumerate(token_bytes)}
+        self.alphabets = [
+            [ids[letter.encode()] for letter in letters if letter.encode() in ids]
+            for letters in (string.ascii_lowercase, string.ascii_uppercase)
+        ]
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:
@@ -46,6 +52,7 @@ class Constraint:
     ) -> None:
         """A second matcher takes over if the first token starts with a space."""
         self._matchers, self._vocabulary, self._eos_ids = matchers, vocabulary, eos_ids
+        self._allowed: np.ndarray | None = None
 
     @classmethod
     def compile(
@@ -62,7 +69,9 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         copies = [matcher.deep_copy() for matcher in self._matchers]
-        return Constraint(copies, self._vocabulary, self._eos_ids)
+        other = Constraint(copies, self._vocabulary, self._eos_ids)
+        other._allowed = self._allowed
+        return other
 
     @property
     def _matcher(self) -> LLMatcher:
@@ -73,8 +82,21 @@ class Constraint:
         """Whether the output is a match to which nothing can be added."""
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
+    @property
+    def is_free(self) -> bool:
+        """Whether any word may come next, as in a string and not in a key or an enum."""
+        if self._matcher.is_stopped():
+            return False
+        allowed = self.allowed().numpy()
+        return any(letters and allowed[letters].all() for letters in self._vocabulary.alphabets)
+
     def allowed(self) -> Tensor:
         """Whether each token may come next: [vocabulary], boolean."""
+        if self._allowed is None:
+            self._allowed = self._compute_allowed()
+        return torch.from_numpy(self._allowed)
+
+    def _compute_allowed(self) -> np.ndarray:
         has_space = self._vocabulary.starts_with_space
         allowed, *after_space = (
             np.unpackbits(
@@ -88,11 +110,12 @@ class Constraint:
         if after_space:
             allowed = np.where(has_space, after_space[0], allowed)
         allowed[[i for i in self._eos_ids if i < len(allowed)]] = self._matcher.is_accepting()
-        return torch.from_numpy(allowed)
+        return allowed
 
     def push(self, token: int) -> None:
         self._matchers = [self._matchers[-1 if self._vocabulary.starts_with_space[token] else 0]]
         self._matcher.consume_token(token)
+        self._allowed = None
         self._check()
 
     def _check(self) -> None:

@@ -1,5 +1,6 @@
 """Generating: each step of a sample turns its variants' logits into one token for all of them."""
 
+import math
 import secrets
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,14 +10,15 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 
 from ..backends.base import Row
-from ..common.bans import ban_list
 from ..common.errors import BoolangWarning, OptionError
+from ..common.options import about_option
 from ..explanation import TokenRecord
+from .backtracking import Backtracker, Bans
 from .job import Footprint, Job, Task
 from .judges import Candidates
 from .model import Model, Query
 from .operators import Register
-from .policy import Policy
+from .policy import NoTokenLeft, Policy
 from .prompt import Prompt, View, Views
 from .reasoning import ReasoningSplitter
 from .speculation import Speculator, can_speculate
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from .constraints import Constraint
 
 FinishReason = Literal["eos", "stop", "length", "context"]
+
+_FEW_CHOICES = 16  # where the program allows fewer tokens, bans may leave none
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,8 @@ class GenerationJob(Job):
         self._policy = Policy(steps, options, prompt.request.logits_processors)
         self._draft_policy = Policy(steps, options)
         self._reasoning_policy = Policy((), replace(options, cutoff=0.0, logit_bias=None))
-        self._bans = ban_list(options.ban) if options.ban else None
+        with about_option("ban_regex"):
+            self._bans = Bans(prompt) if options.ban or options.ban_regex else None
         self._constraint = None if grammar is None else _compiled(grammar, prompt)
         self._logprobs, self._explain = prompt.request.logprobs, prompt.request.explain
         self._pieces: deque[Piece] = deque()  # another thread may add to it
@@ -145,6 +150,8 @@ class _Sample(Task):
         self._rows: dict[View, Row] = {}
         self._transcript = _transcript(prompt)
         self._constraint = job._constraint and job._constraint.copy()
+        self._backtracker = job._bans and Backtracker(job._bans, self._transcript, self._constraint)
+        self._held: deque[Piece] = deque()  # those that a ban could still take back
         self._speculator = None
         if job._speculates:
             self._speculator = Speculator(prompt, job._draft, job._draft_policy, self._key)
@@ -170,12 +177,15 @@ class _Sample(Task):
             return
         position = 0
         while True:
-            self._write(self._prompt.logprobs(logits, position))
+            if not self._write(self._prompt.logprobs(logits, position)):
+                self._go_back()
+                return
             if self.is_done or not (speculator and speculator.confirm(self._output[-1])):
                 return
             position += 1
 
-    def _write(self, logprobs: dict[View, Tensor]) -> None:
+    def _write(self, logprobs: dict[View, Tensor]) -> bool:
+        """Choose a token and append it. Returns False if a ban sends the sample back."""
         job, prompt, transcript = self._job, self._prompt, self._transcript
         plain = logprobs[prompt.first]
         token = self._reasoning_token(plain)
@@ -190,23 +200,57 @@ class _Sample(Task):
         result = Register(plain, 1.0)
         if is_steered or tracer:
             result = job._policy.evaluate(registers, observer=tracer.observe if tracer else None)
-        if token is None:
-            token = job._policy.choose(
-                registers,
-                self._key(len(self._output)),
-                result=result,
-                allowed=allowed,
-                forbids=self._is_banned if job._bans else None,
-                before=prompt.preceding_tokens,
-                output=self._output,
-            )
+        bans = self._backtracker
+        try:
+            if token is None:
+                token = job._policy.choose(
+                    registers,
+                    self._key(len(self._output)),
+                    result=result,
+                    allowed=allowed,
+                    forbids=bans.forbids if bans and bans.is_refusing else None,
+                    on_refusal=bans.note_refusal if bans else None,
+                    before=prompt.preceding_tokens,
+                    output=self._output,
+                )
+        except NoTokenLeft as error:
+            if not bans:
+                raise
+            bans.leave_dead_end(error)
+            return False
         piece = self._append(token, constraint)
         piece._is_reasoning = not is_steered
         if tracer:
             piece.record = tracer.record(token, result, allowed, is_steered)
         if job._logprobs is not None:
             piece._measure(result.logprobs if is_steered else plain, plain, job._logprobs)
-        self._publish(piece)
+        if not bans:
+            self._publish(piece)
+            return True
+        if piece.record:
+            piece.record = replace(piece.record, taken_back=list(bans.here.taken_back))
+        has_many = bool((result.logprobs > -math.inf).count_nonzero() >= _FEW_CHOICES)
+        is_last = piece.finish_reason is not None
+        if not bans.push(
+            token, transcript, self._constraint, is_last=is_last, has_many_choices=has_many
+        ):
+            return False
+        self._held.append(piece)
+        while len(self._held) > len(self._output) - bans.safe:
+            self._publish(self._held.popleft())
+        return True
+
+    def _go_back(self) -> None:
+        assert self._backtracker
+        here = self._backtracker.here
+        # A backend's rows only grow, so these are new ones. They find their tokens in its cache.
+        self._output, self._rows = self._output[: here.position], {}
+        self._transcript = here.transcript.copy()
+        self._constraint = here.constraint and here.constraint.copy()
+        while len(self._held) > here.position - self._backtracker.safe:
+            self._held.pop()
+        if self._speculator:
+            self._speculator.go_back(here.position)
 
     def _reasoning_token(self, plain: Tensor) -> int | None:
         """The plain prompt's own next token, if that is still no part of the answer."""
@@ -227,10 +271,6 @@ class _Sample(Task):
 
     def _key(self, position: int) -> str:
         return f"{self._job._seed}/{self._index}/{position}"
-
-    def _is_banned(self, token: int) -> bool:
-        bans, transcript = self._job._bans, self._transcript
-        return bans is not None and bans.forbids(transcript.written, transcript.peek(token))
 
     def _append(self, token: int, constraint: "Constraint | None") -> Piece:
         self._output.append(token)

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class Model:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.tokenizer = backend, backend.tokenizer
         self.encoder = Encoder(backend.tokenizer)
+        self.spell = cache(backend.tokenizer.spell)
         self._lock = _LOCKS.setdefault(id(backend), threading.RLock())
 
     def logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:

@@ -52,13 +52,15 @@ class Policy:
         result: Register | None = None,
         allowed: Tensor | None = None,
         forbids: Forbids | None = None,
+        on_refusal: Callable[[int], None] | None = None,
         before: Sequence[int] = (),
         output: Sequence[int] = (),
     ) -> int:
         """Evaluate, calibrate, constrain, adjust, cut off, process, ban and draw.
 
         `result` saves evaluating again. `allowed` is a mask over the vocabulary, and `forbids` is
-        asked only about tokens that matter. `before` and `output` are the tokens so far.
+        asked only about tokens that matter. `on_refusal` gets a forbidden token that would have
+        been drawn. `before` and `output` are the tokens so far.
         """
         options = self._options
         result = result or self.evaluate(variants)
@@ -70,7 +72,18 @@ class Policy:
         if options.cutoff and self._processors and scores.max() == -math.inf:
             # The processors ruled out every token that passed the cutoff, so run them first.
             scores = self._cut_off(self._processed(adjusted, before, output), variants, forbids)
-        return draw(scores, options, key, forbids)
+        if not (forbids and on_refusal):
+            return draw(scores, options, key, forbids)
+        refused: list[int] = []
+
+        def noting(token: int) -> bool:
+            refused.extend([token] if forbids(token) else ())
+            return refused[-1:] == [token]
+
+        token = draw(scores, options, key, noting)
+        if refused and (wanted := draw(scores, options, key)) in refused:
+            on_refusal(wanted)
+        return token
 
     def _adjusted(self, scores: Tensor, output: Sequence[int]) -> Tensor:
         options = self._options
@@ -109,8 +122,12 @@ class Policy:
         return scores.masked_fill(positive < least, -math.inf)
 
 
-def no_token_left() -> BoolangError:
-    return BoolangError(
+class NoTokenLeft(BoolangError):
+    """Every token is ruled out. A sample with bans can still go back."""
+
+
+def no_token_left() -> NoTokenLeft:
+    return NoTokenLeft(
         "no token is left: the program, the constraint, the bans and the processors rule out all",
         hint="loosen --ban or the constraint, or raise --judge-top-k",
     )

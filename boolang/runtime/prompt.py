@@ -181,8 +181,10 @@ class Prompt:
 
     def warn_of_unused_options(self, usable: Collection[str]) -> None:
         """Warn of each given option that this kind of call, or this program, has no use for."""
+        options = self.options
         needs = {
             "template_args": (self.is_chat, "a chat"),
+            "backtrack": (not options.backtrack or bool(options.ban or options.ban_regex), "a ban"),
             "judge_top_k": (self.has_judges, "a judge"),
             "overlap": (any(step.op is Op.PA_OR for step in self.binding.steps), "promptarray's |"),
         }

@@ -77,6 +77,9 @@ class _Lookup:
                 return
         self._length = 0
 
+    def truncate(self, length: int) -> None:
+        self._text, self._length = self._text[:length], 0
+
     def chances(self, most: int) -> list[float]:
         """For each token after the match, the chance that it is right if those before it are."""
         lengths = range(self._length, self._length + most) if self._length else ()
@@ -109,7 +112,7 @@ class Speculator:
         self._rows = min(model.backend.max_rows for model in prompt.views.by_model)
         models = [*prompt.views.by_model, *(draft.views.by_model if draft else ())]
         self._vocabulary = min(model.tokenizer.size for model in models)
-        self._lookup = _Lookup(prompt.first.tokens)
+        self._lookup, self._prompt_length = _Lookup(prompt.first.tokens), len(prompt.first.tokens)
         self._draft_rate = _AcceptanceRate()
         self._drafts_wanted = 0
         self.guesses: list[int] = []
@@ -150,6 +153,10 @@ class Speculator:
             )
         except BoolangError:  # the real model may well have a token where the draft has none
             self._drafts_wanted = -1
+
+    def go_back(self, written: int) -> None:
+        self._lookup.truncate(self._prompt_length + written)
+        self.guesses, self._drafts_wanted = [], 0
 
     def confirm(self, token: int) -> bool:
         """Take the real token. Returns whether it was guessed, so that the next logits hold."""

@@ -1,6 +1,7 @@
 """A sample's text as its tokens come: the reasoning, and the answer up to a stop string."""
 
 import codecs
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,26 @@ class Transcript:
         self, detokenizer: "Detokenizer", splitter: ReasoningSplitter, stops: "StopFilter"
     ) -> None:
         self._detokenizer, self.splitter, self._stops = detokenizer, splitter, stops
-        self.peek = self._detokenizer.peek
         self.answer = self.reasoning = ""
+        self._is_closed = False
+
+    def copy(self) -> "Transcript":
+        other = copy.copy(self)
+        other._detokenizer = copy.copy(self._detokenizer)
+        other.splitter, other._stops = copy.copy(self.splitter), copy.copy(self._stops)
+        return other
+
+    def peek(self, token: int) -> str:
+        return self._detokenizer.peek(token)
+
+    @property
+    def is_inside_character(self) -> bool:
+        return self._detokenizer.is_inside_character
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether the answer ends in what may be the start of a stop string."""
+        return bool(self._stops.held)
 
     @property
     def is_stopped(self) -> bool:
@@ -32,7 +51,7 @@ class Transcript:
     @property
     def written(self) -> str:
         """The answer, with what is held back."""
-        return self.answer + self._stops.held
+        return self.answer if self._is_closed else self.answer + self._stops.held
 
     def push(self, token: int) -> Added:
         reasoning, answer = self.splitter.push(self._detokenizer.push(token), token)
@@ -41,6 +60,7 @@ class Transcript:
 
     def close(self, is_cut: bool) -> Added:
         """What was held back. A character that a limit has cut in two is left out."""
+        self._is_closed = True
         if self.is_stopped:
             return Added()
         reasoning, answer = self.splitter.push("" if is_cut else self._detokenizer.rest())
@@ -60,6 +80,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._pending: list[int] = []  # the tokens since the last whole character
         self._given = 0  # characters of the pending tokens that are already handed out
+        self.is_inside_character = False
         self._set_context(list(prompt))
 
     def peek(self, token: int) -> str:
@@ -67,10 +88,11 @@ class Detokenizer:
         return self._read([*self._pending, token])[0][self._given :]
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
+        self._pending = [*self._pending, token]  # a new list, since copies share the old one
         decoded, is_whole = self._read(self._pending)
         text = decoded[self._given :]
         self._given += len(text)
+        self.is_inside_character = not is_whole and self._is_unfinished(self._pending)
         if is_whole:
             self._set_context(self._context + self._pending)
             self._pending, self._given = [], 0

@@ -17,6 +17,7 @@ MAX_MESSAGES = 1000
 MAX_VARIANT_MESSAGES = 8000  # a message is templated and tokenised once for each variant
 MAX_STOPS = 32  # each is searched for at every token
 MAX_BANS = 1000
+MAX_BAN_REGEXES = 32  # likewise searched for at every token
 MAX_JUDGED_TOKENS = 64  # each is a text that the judge reads at every step
 MAX_PHRASE_CHARACTERS = 200
 MAX_TOOLS = 128  # as at OpenAI
@@ -56,8 +57,8 @@ class Limits:
             check(value, self.max_output_tokens, "tokens of output", "--max-output-tokens")
         elif name == "judge_top_k":
             check(value, MAX_JUDGED_TOKENS, "tokens for a judge to weigh")
-        elif name in ("stop", "ban"):
-            check(len(value), MAX_STOPS if name == "stop" else MAX_BANS, f"entries in {name}")
+        elif most := {"stop": MAX_STOPS, "ban": MAX_BANS, "ban_regex": MAX_BAN_REGEXES}.get(name):
+            check(len(value), most, f"entries in {name}")
             longest = max(map(len, value), default=0)
             check(longest, MAX_PHRASE_CHARACTERS, f"characters in an entry of {name}")
 

@@ -16,7 +16,7 @@ from ...bytecode.program import Program, bind
 from ...bytecode.request import check_bound
 from ...common.display import listed, printable
 from ...common.errors import BoolangWarning, OptionError
-from ...common.grammar import grammar_of
+from ...common.grammar import check_without_model
 from ...common.options import DEFAULT_MODEL, DTYPES, resolve_options
 from ..inputs import assignments
 from ..output import progress_bar
@@ -62,7 +62,7 @@ class ModelChoice:
             raise OptionError(f"the programs name {listed(named)}", hint="choose one with --model")
         for program in programs:
             check_bound(program, self.models)
-            grammar_of(resolve_options(program.header.options))
+            check_without_model(resolve_options(program.header.options))
         used = {name for each in programs for name in (*each.model_names, *each.judge_names)}
         if unused := [name for name in self.models if name not in used]:
             message = f"the program does not use the model {listed(unused)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ...common.grammar import grammar_of
+from ...common.grammar import check_without_model
 from ...common.options import (
     GENERATION_OPTIONS,
     RULES,
@@ -103,5 +103,7 @@ def _read_options(**flags: Any) -> dict[str, Any]:
     for name in given.keys() & {"logit_bias", "template_args"}:
         given[name] = read_table(f"--{flag_name(name)}", given[name])
     options = {name: checked(name, value) for name, value in given.items()}
-    grammar_of(resolve_options(options))  # so a bad constraint is refused before a model loads
+    check_without_model(
+        resolve_options(options)
+    )  # so a bad constraint is refused before a model loads
     return options

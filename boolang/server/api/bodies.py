@@ -91,7 +91,7 @@ class GenerationBody(OptionFields):
     guidance_scale: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] | None = None
     chat_template_kwargs: Table = {}
 
-    @field_validator("stop", "ban")
+    @field_validator("stop", "ban", "ban_regex")
     @classmethod
     def _without_empty(cls, texts: list[str]) -> list[str]:
         return [text for text in texts if text]

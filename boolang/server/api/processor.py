@@ -73,13 +73,14 @@ class Processor:
             warnings.append(BoolangWarning("store has no effect: the server keeps nothing"))
         options = resolve_options(program.header.options, given)
         calling = grammar = None
+        forced: list[str] = []
         if isinstance(body, ConversationBody):
             with blaming("tools"):
                 calling = self._tool_use.calling(body, options)
             if calling:
                 grammar_of(options)  # a bad schema for the answer is not the tools' fault
                 with blaming("tools"):
-                    grammar = calling.grammar()
+                    grammar, forced = calling.grammar()
                 tools = [function.for_template() for function in body.functions]
                 arguments = {**(options.template_args or {}), "tools": tools}
                 options = replace(options, template_args=arguments)
@@ -92,6 +93,7 @@ class Processor:
                 given=list(given),
                 logprobs=body.top_count,
                 grammar=grammar,
+                forced_texts=forced,
                 warnings=[*request.warnings, *warnings],
             )
             for request in requests
@@ -176,8 +178,8 @@ class Processor:
             "max_tokens": header.get("max_tokens", length),
             **given,
         }
-        if "ban" in given and not body.boolang:  # a client cannot lift what a served file bans
-            options["ban"] = (*header.get("ban", ()), *given["ban"])
+        for name in given.keys() & {"ban", "ban_regex"} if not body.boolang else ():
+            options[name] = (*header.get(name, ()), *given[name])  # a file's cannot be lifted
         return options
 
     def _template_args(self, options: dict[str, Any], body: GenerationBody) -> list[BoolangWarning]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from ...bytecode.instructions import load_size
 from ...bytecode.program import bind
 from ...common.errors import BoolangError, BoolangWarning
-from ...common.grammar import grammar_of
+from ...common.grammar import check_without_model
 from ...common.header import Header
 from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
@@ -35,7 +35,7 @@ def report(draft: Draft, catalogue: Catalogue) -> Json:
         catalogue.check_size([request])
         written = sum(map(load_size, own.program.loads))  # long names of parameters count here
         check(written, catalogue.limits.max_body_bytes, "bytes of listing", "--max-body-bytes")
-        grammar_of(options := request.options)
+        check_without_model(options := request.options)
         binding = bind(request.program, request.params, options.balance)
         warnings = [*request.warnings, *binding.warnings(options.chat, balance=options.balance)]
         found["variants"] = variant_list(Outline.of(request.program, request.params))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...common.errors import BoolangWarning, OptionError
-from ...common.grammar import checked_grammar, json_rule
+from ...common.grammar import checked_grammar, forced_texts, json_rule
 from ...vm import Piece
 from .lark import Lark, Schema, quoted
 from .notations import JsonNotation, Tool
@@ -28,8 +28,16 @@ class Calling:
     is_parallel: bool
     answer_schema: Schema | None = None
 
-    def grammar(self) -> str:
-        syntax, lark = self.syntax, Lark(self.syntax.tokens)
+    def grammar(self) -> tuple[str, list[str]]:
+        """The grammar, and the names and the markup that it makes the model write."""
+        lark = Lark(self.syntax.tokens)
+        grammar = self._grammar(lark)
+        keys = (text for tool in self.tools for text in forced_texts(tool.parameters))
+        names = (tool.name for tool in self.tools)
+        return grammar, list(dict.fromkeys([*lark.texts, self.syntax.marker, *names, *keys]))
+
+    def _grammar(self, lark: Lark) -> str:
+        syntax = self.syntax
         if self.answer_schema is not None:
             answer = lark.json(self.answer_schema, is_strict=True)
         else:

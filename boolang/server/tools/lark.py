@@ -22,6 +22,8 @@ class Lark:
         self._tokens = tokens
         self._rules: dict[str, str] = {}
         self._count = self._size = 0
+        self.texts: list[str] = []
+        """All that `text` has been given."""
 
     def finish(self, start: str) -> str:
         rules = {"start": start, **self._rules}
@@ -40,6 +42,7 @@ class Lark:
 
     def text(self, text: str) -> str:
         """The template's own text, where a token's spelling is that token."""
+        self.texts.append(text)
         return " ".join(map(self._atom, self._split(text))) or '""'
 
     def json(self, schema: Schema, is_strict: bool) -> str:

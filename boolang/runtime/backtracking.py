@@ -1,0 +1,268 @@
+"""Holds a sample to its bans: refuses tokens, takes matches back, and delays what may yet go."""
+
+import logging
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..common.bans import Match, Scan, matcher_for, slow_regex
+from ..common.display import excerpt
+from ..common.errors import LimitError
+from ..common.grammar import forced_texts
+from ..common.limits import MAX_BACKTRACKS, MAX_REGEX_SECONDS
+from ..explanation import TakenBack
+from .policy import NoTokenLeft
+from .prompt import Prompt
+from .transcript import Transcript
+
+if TYPE_CHECKING:
+    from .constraints import Constraint
+
+notes = logging.getLogger("boolang.notes")
+
+_BACKTRACKS_A_TOKEN = 10
+_REGEX_SECONDS_A_TOKEN = 0.005  # on average, so that many slow searches cannot stall steps either
+
+
+class Bans:
+    """What the samples of a job share."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        options, self.model = prompt.options, prompt.model
+        self.matcher = matcher_for(options.ban, options.ban_regex)
+        self.backtracks = options.backtrack
+        self.has_regexes = bool(options.ban_regex)
+        self.limit = max(MAX_BACKTRACKS, _BACKTRACKS_A_TOKEN * options.max_tokens)
+        self.spare_seconds = MAX_REGEX_SECONDS
+        last_line = "" if prompt.starts_reply else prompt.preceding_text.rpartition("\n")[2]
+        self.start = Scan(in_string=last_line.replace('\\"', "").count('"') % 2 == 1)
+        forced = [*prompt.request.forced_texts]
+        forced += forced_texts(options.json_schema) if options.json_schema is not None else ()
+        self.in_forced_text = self._found_in(forced)
+        """The bans that the constraint's own keys, names and markup would meet."""
+
+    def _found_in(self, texts: Sequence[str]) -> set[str]:
+        found = {match.ban for text in texts for match in self.matcher.find_all(text)}
+        for text in texts:  # a token may end inside a name: `search` in `searches`
+            scan = Scan()
+            for char in text:
+                scan, _ = self.matcher.read(scan._replace(text="", regex_starts=()), char)
+                found.update(match.ban for match in scan.unfinished_words)
+        return found
+
+    def read(self, scan: Scan, text: str, is_last: bool) -> tuple[Scan, list[Match]]:
+        if not self.has_regexes:
+            return self.matcher.read(scan, text, is_last)
+        start = time.thread_time()
+        result = self.matcher.read(scan, text, is_last)
+        spare = min(self.spare_seconds + _REGEX_SECONDS_A_TOKEN, MAX_REGEX_SECONDS)
+        self.spare_seconds = spare - (time.thread_time() - start)
+        if self.spare_seconds < 0:
+            raise slow_regex()
+        return result
+
+
+@dataclass
+class Checkpoint:
+    """A sample as it was before one of its tokens."""
+
+    position: int
+    transcript: Transcript
+    constraint: "Constraint | None"
+    scan: Scan
+    first_unsafe: int
+    """From this position on, tokens could still be taken back."""
+    refused: set[int] = field(default_factory=set)
+    taken_back: list[TakenBack] = field(default_factory=list)
+    may_retry: bool = False
+    """Whether a refused token may have another way on, now that its first is a known dead end."""
+
+
+class Backtracker:
+    """One sample's. `here` is the position that is being drawn."""
+
+    def __init__(self, bans: Bans, transcript: Transcript, constraint: "Constraint | None") -> None:
+        self._bans = bans
+        self.here = Checkpoint(
+            0, transcript.copy(), constraint and constraint.copy(), bans.start, 0
+        )
+        self.safe = 0
+        """How many tokens will stay."""
+        self._checkpoints: dict[int, Checkpoint] = {}  # of the tokens after those
+        self._offsets: list[int] = []  # in the scan, of each token
+        self._character_starts: list[int] = []  # the token in which its first character began
+        self._is_free: list[bool] = []  # whether the constraint left the wording to the model
+        self._tokens: list[int] = []
+        # Texts from which every way on is banned. As texts, they hold for every split into tokens.
+        self._dead_ends: list[bytes] = []
+        self._dead_next: tuple[bytes, ...] = ()
+        self._count, self._last_ban = 0, ""
+
+    @property
+    def is_refusing(self) -> bool:
+        return bool(self.here.refused or self._dead_next) or not self._bans.backtracks
+
+    def forbids(self, token: int) -> bool:
+        bans, here = self._bans, self.here
+        if token in here.refused:
+            return True
+        if self._dead_next and bans.model.token_bytes[token].startswith(self._dead_next):
+            return True
+        if bans.backtracks:
+            return False
+        # A token's spelling is cached, and decoding it in context is not.
+        spelling = bans.model.spell(token)
+        is_whole = not here.transcript.is_inside_character and "\ufffd" not in spelling
+        if is_whole and not bans.matcher.completes(here.scan, spelling):
+            return False
+        for match in bans.matcher.completed_by(here.scan, here.transcript.peek(token)):
+            constraint = here.constraint
+            if constraint and match.ban in bans.in_forced_text:
+                (after := constraint.copy()).push(token)
+                if _is_forced(match, constraint.is_free, after.is_free):
+                    continue
+            self._last_ban = match.ban
+            return True
+        return False
+
+    def note_refusal(self, token: int) -> None:
+        """The sampler would have drawn this token, had it not been forbidden."""
+        if not (self._bans.backtracks or self.here.constraint or token in self.here.refused):
+            notes.info(
+                "a ban refused the token that would have completed it, which can leave a "
+                "misspelling or a broken phrase; --backtrack takes the whole match back"
+            )
+
+    def push(
+        self,
+        token: int,
+        transcript: Transcript,
+        constraint: "Constraint | None",
+        *,
+        is_last: bool,
+        has_many_choices: bool,
+    ) -> bool:
+        """Read the token that was appended. Returns False if `here` has gone back instead."""
+        before = self.here
+        self._record(token)
+        scan, matches = self._read(transcript, is_last)
+        self._is_free.append(not constraint or constraint.is_free)
+        matches = [match for match in matches if not self._is_exempt(match)]
+        is_free = self._is_free.pop()
+        if matches:
+            self._take_back(matches[0], transcript)
+            return False
+
+        position = before.position + 1
+        starts = [start for _, start in scan.partial if self._bans.backtracks]
+        starts += [start for start in scan.regex_starts if start < scan.length]
+        unsafe = [self._token_at(start) for start in starts]
+        if scan.escape or transcript.is_inside_character:
+            unsafe += [before.position] * (self._bans.backtracks or self._bans.has_regexes)
+        is_answer = transcript.written or transcript.is_inside_character
+        if is_answer and (transcript.is_holding or not (is_free and has_many_choices)):
+            unsafe.append(before.position)  # a stop string or a dead end may still undo it
+        # Going back to a token revives the matches that had begun before it.
+        first = min((self._checkpoint(each).first_unsafe for each in unsafe), default=position)
+        self.here = Checkpoint(
+            position, transcript.copy(), constraint and constraint.copy(), scan, first
+        )
+        self._update_dead_next()
+        for stale in range(self.safe, position if is_last else first):
+            del self._checkpoints[stale]
+        self.safe = max(self.safe, position if is_last else first)
+        return True
+
+    def leave_dead_end(self, error: NoTokenLeft) -> None:
+        """No token is left here, so the one before is refused."""
+        here = self.here
+        if here.may_retry:
+            here.refused, here.may_retry = set(), False
+            return
+        if here.position == self.safe:
+            raise error
+        self._dead_ends.append(self._written_bytes())
+        self._go_back(here.position - 1, here.transcript)
+
+    def _record(self, token: int) -> None:
+        here = self._checkpoints[self.here.position] = self.here
+        is_inside = bool(here.scan.escape) or here.transcript.is_inside_character
+        is_continued = is_inside and self._offsets[-1] == here.scan.length
+        start = here.position - is_inside
+        self._character_starts.append(self._character_starts[-1] if is_continued else start)
+        self._offsets.append(here.scan.length)
+        self._is_free.append(not here.constraint or here.constraint.is_free)
+        self._tokens.append(token)
+
+    def _read(self, transcript: Transcript, is_last: bool) -> tuple[Scan, list[Match]]:
+        bans, before = self._bans, self.here.scan
+        old, text = self.here.transcript.written, transcript.written
+        if len(text) < len(old):  # a stop string has cut it, and so may have ended a word
+            scan, matches = bans.read(bans.start, text, True)
+            return scan, [m for m in matches if self._token_at(m.end - 1) >= self.safe]
+        scan, matches = bans.read(before, text[len(old) :], is_last)
+        if not bans.backtracks:
+            matches += [match for match in scan.unfinished_words if match.end > before.length]
+        return scan, matches
+
+    def _is_exempt(self, match: Match) -> bool:
+        if match.ban not in self._bans.in_forced_text:
+            return False
+        last = bisect_right(self._offsets, match.end - 1) - 1
+        return _is_forced(match, self._is_free[last], self._is_free[last + 1])
+
+    def _token_at(self, offset: int) -> int:
+        """The position of the token in which this character begins."""
+        position = bisect_right(self._offsets, offset) - 1
+        return self._character_starts[position] if self._offsets[position] == offset else position
+
+    def _checkpoint(self, position: int) -> Checkpoint:
+        return self._checkpoints[max(position, self.safe)]
+
+    def _take_back(self, match: Match, transcript: Transcript) -> None:
+        self._last_ban = match.ban
+        is_whole = self._bans.backtracks or match.is_regex
+        target = self._checkpoint(self._token_at(match.start if is_whole else match.end - 1))
+        if not self._is_free[target.position]:
+            self._dead_ends.append(self._written_bytes())
+            target.may_retry = True
+        self._go_back(target.position, transcript)
+
+    def _go_back(self, position: int, transcript: Transcript) -> None:
+        self._count += 1
+        if self._count > self._bans.limit:
+            raise LimitError(
+                f"the ban {excerpt(self._last_ban)} has sent one sample back more than the limit "
+                f"of {self._bans.limit:,} times",
+                hint="loosen the ban, or ask for something that does not need those words",
+            )
+        if not self._bans.model.backend.caches_prefixes:
+            notes.info("this model keeps no prefixes, so going back reads the prompt again")
+        later = {self.here.position: self.here}
+        later |= {at: self._checkpoints.pop(at) for at in range(position, len(self._tokens))}
+        self.here = here = later.pop(position)
+        here.taken_back += [each for at in sorted(later) for each in later[at].taken_back]
+        text = transcript.written[len(here.transcript.written) :]
+        here.taken_back.append(TakenBack(text, self._last_ban))
+        here.refused.add(self._tokens[position])
+        for records in (self._tokens, self._offsets, self._character_starts, self._is_free):
+            del records[position:]
+        self._update_dead_next()
+
+    def _written_bytes(self) -> bytes:
+        return b"".join(map(self._bans.model.token_bytes.__getitem__, self._tokens))
+
+    def _update_dead_next(self) -> None:
+        if self._dead_ends:
+            written = self._written_bytes()
+            ahead = (text for text in self._dead_ends if text.startswith(written))
+            self._dead_next = tuple(text[len(written) :] for text in ahead if text != written)
+
+
+def _is_forced(match: Match, is_free_before: bool, is_free_after: bool) -> bool:
+    """A quote or a comma is markup at the edge of free text too, where it opens or closes it."""
+    if any(map(str.isalnum, match.ban)):
+        return not (is_free_before or is_free_after)
+    return not (is_free_before and is_free_after)
