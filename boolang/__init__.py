@@ -5,7 +5,6 @@ loaded on first use.
 """
 
 import importlib
-import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +18,11 @@ from .common.errors import (
     ModelError,
     OptionError,
 )
-from .common.files import FilePath, open_file
+from .common.files import FilePath
 from .common.limits import MAX_VARIANTS
 from .compiler import Compiled, compile_source
 from .lexer import escape
-from .loader import read_program
+from .loader import load_program
 
 if TYPE_CHECKING:
     from .backends.base import Backend, Row
@@ -100,8 +99,7 @@ def compile(source: str, dialect: str | None = None, max_variants: int = MAX_VAR
 
 def load(path: FilePath, dialect: str | None = None, max_variants: int = MAX_VARIANTS) -> Program:
     """The program in a `.bool` or `.boolc` file."""
-    with open_file(path) as stream:
-        return _warned(read_program(stream, os.fspath(path), dialect, max_variants))
+    return _warned(load_program(path, dialect, max_variants))
 
 
 def _warned(compiled: Compiled) -> Program:

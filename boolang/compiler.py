@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, groupby, product
+from pathlib import Path
 from typing import NamedTuple
 
 from .bytecode.instructions import Combine, Load, load_size, misplaced_judge, split_directives
@@ -53,13 +54,14 @@ def compile_source(
     *,
     name: str = "<source>",
     is_file: bool = False,
+    folder: Path | None = None,
 ) -> Compiled:
     """Compile, and return the warnings beside the program. A file loses its final newlines."""
     check_source_size(byte_size(text), name)
     source = Source(text.removeprefix(BOM), name)
     if stray := _SURROGATE.search(source.text):
         raise CompileError("this is not UTF-8 text", Span(source, *stray.span()))
-    header, start = read_header(source)
+    header, start = read_header(source, folder)
     if dialect is not None:
         check_dialect(dialect)
     dialect = dialect or header.dialect or DEFAULT_DIALECT

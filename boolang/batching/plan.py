@@ -12,7 +12,7 @@ from ..bytecode.conversation import with_messages
 from ..bytecode.instructions import has_roles
 from ..bytecode.program import Program, bind, check_program, unused_parameters
 from ..common.errors import BoolangWarning, OptionError
-from ..common.grammar import grammar_of
+from ..common.grammar import check_without_model
 from ..common.options import (
     GENERATION_OPTIONS,
     SCORING_OPTIONS,
@@ -92,7 +92,7 @@ class BatchPlan:
         """Refuse, with no model, what would fail for every row."""
         bind(self.program, {**self.placeholder.params, **params}, settings.balance)
         if not self.is_scoring:
-            grammar_of(settings)
+            check_without_model(settings)
 
     def check_has_effect(self, option: str) -> None:
         if self.is_scoring and option not in SCORING_OPTIONS:

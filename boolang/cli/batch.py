@@ -30,6 +30,7 @@ from .common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from .output import progress_bar, report
 from .table_common import (
@@ -103,6 +104,7 @@ def command(
         raise click.UsageError("--workers needs --ray.")
     check_address(ray or LOCAL)
     program, rows = program_and_table(source, arguments)
+    options = with_header_bans(program, options)
     plan = BatchPlan(program, params, options, score, continuation, choices)
     model = settled(model, program)
     prints = str(output) == "-" or not (output or export)

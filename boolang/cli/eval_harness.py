@@ -17,6 +17,7 @@ from .common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from .output import progress_bar
 
@@ -45,6 +46,7 @@ def command(
     boolang eval harness -e '\\(input)~Answer:\\:0.5' -- --tasks arc_easy --limit 100
     """
     program, flags = source.load_first(arguments)
+    options = with_header_bans(program, options)
     if not takes_input(program):
         raise OptionError("the program has no \\(input)", hint="write it where the request goes")
     bind(program, {**params, "input": "a"})

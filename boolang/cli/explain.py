@@ -15,6 +15,7 @@ from .common import (
     program_options,
     run_options,
     scoring_model_options,
+    with_header_bans,
 )
 from .output import check_output_path, console, echo, echo_json, report
 from .samples import shortfall
@@ -53,6 +54,7 @@ def command(
 ) -> None:
     """Generate, and show what the operators did at each token."""
     program = source.load_or_blank(file) if messages else source.load(file)
+    options = with_header_bans(program, options)
     if html:
         check_output_path(html, file)
     vm = model.load(program, params, messages)

@@ -1,9 +1,7 @@
 """The values of flags that are more than a word: assignments, tables and files."""
 
 import itertools
-import json
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,13 +10,14 @@ from typing import Any, BinaryIO
 import click
 
 from ..bytecode.conversation import check_messages
-from ..common.display import excerpt, listed
-from ..common.errors import BoolangError, BoolangWarning, OptionError, Source, Span
+from ..common.ban_files import parse_ban_regexes, parse_bans
+from ..common.display import listed
+from ..common.errors import BoolangError, BoolangWarning, OptionError
 from ..common.files import decode_text, open_file, read_bytes
+from ..common.json_text import parse_json
 from ..common.limits import MAX_SOURCE_BYTES, check_source_size
 from ..common.terms import NAME
 
-_A_BAN_A_LINE = "write a word or phrase a line"
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -58,23 +57,6 @@ def _table_value(text: str, flag: str) -> Any:
         return text
 
 
-def parse_json(text: str, name: str) -> Any:
-    if not text.strip():
-        raise OptionError(f"{name} is empty")
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        place = Span(Source(text, name), error.pos, error.pos + 1)
-        problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        hint = "JSON has double quotes, and no comments, code fences or commas before a } or ]"
-        if problem == "Extra data":
-            hint = "write one value: several messages go in a list, as [{...}, {...}]"
-        message = f"not valid JSON: {problem[0].lower()}{problem[1:]}"
-        raise OptionError(message, place, hint) from None
-    except (RecursionError, ValueError):
-        raise OptionError(f"{name} is nested too deeply, or has a number too long") from None
-
-
 def read_schema(value: str) -> Any:
     """The schema in a file, or written in place of the file's name."""
     if value.lstrip().startswith("{") and not os.path.exists(value):
@@ -83,14 +65,11 @@ def read_schema(value: str) -> Any:
 
 
 def read_bans(path: str) -> list[str]:
-    """A word or phrase a line."""
-    lines = _read(path, "the bans").splitlines()
-    if not (entries := [" ".join(words) for words in map(str.split, lines) if words]):
-        raise BoolangError(f"{path} is empty", hint=_A_BAN_A_LINE)
-    if len(entries) == 1 and re.search("[,;].", entries[0]):
-        message = f"{path} bans one phrase, {excerpt(entries[0])}"
-        warnings.warn(BoolangWarning(message, hint=_A_BAN_A_LINE), stacklevel=1)
-    return entries
+    return parse_bans(_read(path, "the bans"), "<stdin>" if path == "-" else path)
+
+
+def read_ban_regexes(path: str) -> list[str]:
+    return parse_ban_regexes(_read(path, "the regexes"), "<stdin>" if path == "-" else path)
 
 
 def read_messages(path: str) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from .common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from .output import console, echo_json, progress_bar, report
 from .samples import SamplePrinter, first_variant, sample_record, shortfall
@@ -52,6 +53,7 @@ def command(
     FILE is a .bool or .boolc file, or - for standard input. Flags override its header.
     """
     program = source.load_or_blank(file) if messages else source.load(file)
+    options = with_header_bans(program, options)
     if compare and resolve_options(program.header.options, options).seed is None:
         options["seed"] = secrets.randbits(32)
     request = _Request(model.load(program, params, messages), program, params, messages, options)

@@ -28,6 +28,7 @@ from .common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from .output import progress_bar, report
 from .table_common import (
@@ -105,6 +106,7 @@ def command(
     if str(output) == "-":
         raise click.UsageError("Standard output holds the report, so -o needs a file.")
     program, rows = program_and_table(source, arguments)
+    options = with_header_bans(program, options)
     study = Study(program, params, options, gold, choices, continuation, metric, _grid(tries))
     plan, loaded = study.plan, settled(model, program)
     check_outputs([output, plot], arguments)

@@ -6,6 +6,7 @@ Phrases are walked through a trie, so a check takes the same time however many t
 import json
 import math
 import re
+import time
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
@@ -40,7 +41,13 @@ _PART_OF_ESCAPE = re.compile(rf"(?:\\u{_HIGH}{_HEX}{{2}})?(?:\\(?:u{_HEX}{{0,3}}
 
 _REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\s*(\d[\d\s]*)[\d\s,]*\}|.", re.DOTALL)
 _RECURSION = re.compile(r"\(\?(?:R|[-+]?\d|&|P[>&])")
-_LOOKAHEAD = 32  # characters that a match with (?!...) waits for
+# A match that more text could undo waits for this many characters. `$` matches before a last \n.
+_WAITS = (
+    (32, re.compile(r"\(\?[!>(*]|[+*?}]\+")),
+    (2, re.compile(r"\$")),
+    (1, re.compile(r"\\[bBMXZz]")),
+)
+_SECONDS_A_TOKEN, _SECONDS_A_SEARCH = 0.005, 0.00005  # what the regexes may take on average
 
 
 class Match(NamedTuple):
@@ -80,6 +87,38 @@ class Scan(NamedTuple):
         return [Match(start, self.length, node.word) for node, start in self.partial if node.word]
 
 
+class RegexBudget:
+    """The time left for one job's searches, so that neither one slow search nor many stall it."""
+
+    def __init__(self) -> None:
+        self._seconds = MAX_REGEX_SECONDS
+
+    def refill(self) -> None:
+        self._seconds = min(self._seconds + _SECONDS_A_TOKEN, MAX_REGEX_SECONDS)
+
+    def search(self, pattern: Any, text: str, start: int, partial: bool = False) -> Any:
+        began = time.thread_time()
+        try:
+            found = pattern.search(text, start, partial=partial, timeout=MAX_REGEX_SECONDS)
+            self._seconds += _SECONDS_A_SEARCH - (time.thread_time() - began)
+            if self._seconds >= 0:
+                return found
+        except (TimeoutError, MemoryError):
+            pass
+        hint = r"avoid a repetition inside a repetition, as in (\w+\s*)+"
+        raise LimitError(
+            f"the regex {excerpt(pattern.pattern)} takes too long to search", hint=hint
+        )
+
+    def search_text(self, pattern: Any, text: str, start: int, partial: bool = False) -> Any:
+        """The first match that is not empty."""
+        while start < len(text) and (found := self.search(pattern, text, start, partial)):
+            if found.end() > found.start():
+                return found
+            start = found.end() + 1
+        return None
+
+
 class Matcher:
     def __init__(self, phrases: Sequence[str], regexes: Sequence[str] = ()) -> None:
         self._root = _Node()
@@ -98,8 +137,8 @@ class Matcher:
         scan, matches = self._read_phrases(scan, decoded)
         matches += scan.unfinished_words
         for pattern in self._regexes:
-            start = 0
-            while found := _search(pattern, decoded, start, partial=False):
+            start, budget = 0, RegexBudget()
+            while found := budget.search_text(pattern, decoded, start):
                 matches.append(Match(*found.span(), pattern.pattern, True))
                 start = found.end()
         if decoded != text:
@@ -107,16 +146,27 @@ class Matcher:
             matches = [m._replace(start=offsets[m.start], end=offsets[m.end]) for m in matches]
         return sorted(matches)
 
-    def read(self, scan: Scan, text: str, is_last: bool = False) -> tuple[Scan, list[Match]]:
+    def bans_met_in(self, text: str) -> set[str]:
+        """Those that the text holds, or would if a token ended early: `search` in `searches`."""
+        scan, bans = Scan(), {match.ban for match in self.find_all(text)}
+        for char in text:
+            scan, _ = self._read_phrases(scan, char)
+            bans.update(match.ban for match in scan.unfinished_words)
+        return bans
+
+    def read(
+        self, scan: Scan, text: str, is_last: bool, budget: RegexBudget
+    ) -> tuple[Scan, list[Match]]:
         """Go on through more text. Returns the matches that are now certain."""
         scan, text = _unescape(scan, text, is_last)
         scan, matches = self._read_phrases(scan, text)
         matches += scan.unfinished_words if is_last else ()
         if self._regexes and (text or is_last):
+            budget.refill()
             text, starts = scan.text + text, []
             before = scan.regex_starts or (0,) * len(self._regexes)
             for pattern, start in zip(self._regexes, before, strict=True):
-                starts.append(_read_regex(pattern, text, start, is_last, matches))
+                starts.append(_read_regex(pattern, text, start, is_last, budget, matches))
             scan = scan._replace(text=text, regex_starts=tuple(starts))
         return scan, sorted(matches)
 
@@ -234,7 +284,7 @@ def compile_regex(pattern: str) -> Any:
         raise OptionError(f"{name} is not valid: {error}") from None
     if compiled.flags & regex.REVERSE:
         raise OptionError(f"{name} searches backwards, which a ban cannot do")
-    if _search_once(compiled, "", 0, partial=False):
+    if RegexBudget().search(compiled, "", 0):
         raise OptionError(f"{name} matches an empty text, so nothing could be written")
     return compiled
 
@@ -255,10 +305,17 @@ def _expanded_size(pattern: str) -> float:
     return math.fsum(map(sum, groups))
 
 
-def _read_regex(pattern: Any, text: str, start: int, is_last: bool, matches: list[Match]) -> int:
+@lru_cache(maxsize=4096)
+def _wait(pattern: str) -> int:
+    return next((count for count, mark in _WAITS if mark.search(pattern)), 0)
+
+
+def _read_regex(
+    pattern: Any, text: str, start: int, is_last: bool, budget: RegexBudget, matches: list[Match]
+) -> int:
     """Add the matches that more text cannot undo. Returns where the next search must start."""
-    certain_end = len(text) - (_LOOKAHEAD if "(?!" in pattern.pattern else 1)
-    while found := _search(pattern, text, start, partial=not is_last):
+    certain_end = len(text) - _wait(pattern.pattern)
+    while found := budget.search_text(pattern, text, start, partial=not is_last):
         is_at_limit = len(text) - found.start() > MAX_REGEX_MATCH
         if found.partial and not is_at_limit:
             return found.start()
@@ -268,25 +325,3 @@ def _read_regex(pattern: Any, text: str, start: int, is_last: bool, matches: lis
             matches.append(Match(*found.span(), pattern.pattern, True))
         start = found.start() + 1 if found.partial else found.end()
     return len(text)
-
-
-def _search(pattern: Any, text: str, start: int, partial: bool) -> Any:
-    """The first match that is not empty."""
-    while start < len(text) and (found := _search_once(pattern, text, start, partial)):
-        if found.end() > found.start():
-            return found
-        start = found.end() + 1
-    return None
-
-
-def _search_once(pattern: Any, text: str, start: int, partial: bool) -> Any:
-    try:
-        return pattern.search(text, start, partial=partial, timeout=MAX_REGEX_SECONDS)
-    except (TimeoutError, MemoryError):
-        raise slow_regex(pattern.pattern) from None
-
-
-def slow_regex(pattern: str | None = None) -> LimitError:
-    subject = f"the regex {excerpt(pattern)} takes" if pattern else "the regexes of the bans take"
-    hint = "avoid a repetition inside a repetition, as in (\\w+\\s*)+"
-    return LimitError(f"{subject} too long to search", hint=hint)

@@ -2,12 +2,16 @@
 
 import difflib
 import importlib
+import logging
 import unicodedata
 from collections.abc import Iterable
 from types import ModuleType
 from typing import NamedTuple
 
 from .display import printable
+
+notes = logging.getLogger("boolang.notes")
+"""What is worth knowing, though nothing is wrong. The command line shows each once."""
 
 _EXCERPT_REACH = 60  # characters of a long line shown on each side of the caret
 

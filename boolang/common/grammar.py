@@ -48,7 +48,7 @@ def check_without_model(options: Options) -> None:
 
 
 def forced_texts(schema: Any) -> list[str]:
-    """What JSON of this schema holds that is not the model's wording: markup, keys and constants."""
+    """The markup, keys and constants in JSON of this schema, which the model does not word."""
     texts, unread = ['{"": [true, false, null]}'], [schema]
     while unread:
         part = unread.pop()

@@ -10,7 +10,9 @@ from .limits import MAX_DIGITS, MAX_NESTING, has_too_many_digits
 from .options import RULES, checked, flag_name, resolve_options
 from .terms import NAME, check_dialect
 
+BAN_FILE = "ban-file"  # in source alone: compiling adds the file's bans to `ban`
 _KEYS = ["model", "dialect", "models", "params", *map(flag_name, RULES)]
+_SOURCE_KEYS = [*_KEYS, BAN_FILE]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Header:
             raise OptionError("the header sets one key twice, in two spellings")
         for name, value in settings.items():
             if (key := flag_name(name)) not in _KEYS:
-                hint = did_you_mean(key, _KEYS) or f"the keys are {listed(_KEYS)}"
+                hint = did_you_mean(key, _SOURCE_KEYS) or f"the keys are {listed(_SOURCE_KEYS)}"
                 raise OptionError(f"unknown header key {key:.60}", hint=hint)
             _check_size(key, value)
         model, dialect = settings.pop("model", None), settings.pop("dialect", None)

@@ -101,7 +101,9 @@ class Passage:
         labelled = list(zip(records, labels(records), strict=True))
         main = max(labelled, key=lambda each: _distance(each[0].change))
         return Fragment(
-            space + _macro("token", name, self._runs(text[len(space) :]), change),
+            _macro("taken_back", [each for record in records for each in record.taken_back])
+            + space
+            + _macro("token", name, self._runs(text[len(space) :]), change),
             _macro("record", self._outline, labelled, main),
             _distance(change) * (1 if _WORD.search(text) else 0.01),
         )

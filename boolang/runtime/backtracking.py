@@ -1,17 +1,15 @@
 """Holds a sample to its bans: refuses tokens, takes matches back, and delays what may yet go."""
 
-import logging
-import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..common.bans import Match, Scan, matcher_for, slow_regex
+from ..common.bans import Match, RegexBudget, Scan, matcher_for
 from ..common.display import excerpt
-from ..common.errors import LimitError
+from ..common.errors import LimitError, notes
 from ..common.grammar import forced_texts
-from ..common.limits import MAX_BACKTRACKS, MAX_REGEX_SECONDS
+from ..common.limits import MAX_BACKTRACKS
 from ..explanation import TakenBack
 from .policy import NoTokenLeft
 from .prompt import Prompt
@@ -20,10 +18,7 @@ from .transcript import Transcript
 if TYPE_CHECKING:
     from .constraints import Constraint
 
-notes = logging.getLogger("boolang.notes")
-
 _BACKTRACKS_A_TOKEN = 10
-_REGEX_SECONDS_A_TOKEN = 0.005  # on average, so that many slow searches cannot stall steps either
 
 
 class Bans:
@@ -35,33 +30,37 @@ class Bans:
         self.backtracks = options.backtrack
         self.has_regexes = bool(options.ban_regex)
         self.limit = max(MAX_BACKTRACKS, _BACKTRACKS_A_TOKEN * options.max_tokens)
-        self.spare_seconds = MAX_REGEX_SECONDS
+        self.budget = RegexBudget()
         last_line = "" if prompt.starts_reply else prompt.preceding_text.rpartition("\n")[2]
         self.start = Scan(in_string=last_line.replace('\\"', "").count('"') % 2 == 1)
         forced = [*prompt.request.forced_texts]
         forced += forced_texts(options.json_schema) if options.json_schema is not None else ()
-        self.in_forced_text = self._found_in(forced)
+        self.in_forced_text = {ban for text in forced for ban in self.matcher.bans_met_in(text)}
         """The bans that the constraint's own keys, names and markup would meet."""
+        self._in_markup = [
+            (match, text)
+            for text in prompt.request.forced_texts
+            for match in self.matcher.find_all(text)
+            if text[: match.start].strip() and not text[0].isalnum()
+        ]
 
-    def _found_in(self, texts: Sequence[str]) -> set[str]:
-        found = {match.ban for text in texts for match in self.matcher.find_all(text)}
-        for text in texts:  # a token may end inside a name: `search` in `searches`
-            scan = Scan()
-            for char in text:
-                scan, _ = self.matcher.read(scan._replace(text="", regex_starts=()), char)
-                found.update(match.ban for match in scan.unfinished_words)
-        return found
+    def is_exempt(self, match: Match, text: str, length: int, is_free: Sequence[bool]) -> bool:
+        """Whether the match is the constraint's wording, and not the model's.
 
-    def read(self, scan: Scan, text: str, is_last: bool) -> tuple[Scan, list[Match]]:
-        if not self.has_regexes:
-            return self.matcher.read(scan, text, is_last)
-        start = time.thread_time()
-        result = self.matcher.read(scan, text, is_last)
-        spare = min(self.spare_seconds + _REGEX_SECONDS_A_TOKEN, MAX_REGEX_SECONDS)
-        self.spare_seconds = spare - (time.thread_time() - start)
-        if self.spare_seconds < 0:
-            raise slow_regex()
-        return result
+        `text` ends at the offset `length`. `is_free` is for before and after the last token of it.
+        """
+        if match.ban not in self.in_forced_text:
+            return False
+        # A quote or a comma is markup at the edge of free text too, where it opens or closes it.
+        if not (any if any(map(str.isalnum, match.ban)) else all)(is_free):
+            return True
+        # A tag such as <tool_call> begins where the model could still write anything.
+        start = len(text) - (length - match.start)
+        return any(
+            markup.startswith(text[start - inner.start :][: len(markup)])
+            for inner, markup in self._in_markup
+            if inner.ban == match.ban and inner.start <= start
+        )
 
 
 @dataclass
@@ -117,11 +116,13 @@ class Backtracker:
         is_whole = not here.transcript.is_inside_character and "\ufffd" not in spelling
         if is_whole and not bans.matcher.completes(here.scan, spelling):
             return False
-        for match in bans.matcher.completed_by(here.scan, here.transcript.peek(token)):
+        added = here.transcript.peek(token)
+        for match in bans.matcher.completed_by(here.scan, added):
             constraint = here.constraint
             if constraint and match.ban in bans.in_forced_text:
                 (after := constraint.copy()).push(token)
-                if _is_forced(match, constraint.is_free, after.is_free):
+                text, length = here.transcript.written + added, here.scan.length + len(added)
+                if bans.is_exempt(match, text, length, [constraint.is_free, after.is_free]):
                     continue
             self._last_ban = match.ban
             return True
@@ -148,12 +149,13 @@ class Backtracker:
         before = self.here
         self._record(token)
         scan, matches = self._read(transcript, is_last)
-        self._is_free.append(not constraint or constraint.is_free)
-        matches = [match for match in matches if not self._is_exempt(match)]
-        is_free = self._is_free.pop()
-        if matches:
-            self._take_back(matches[0], transcript)
-            return False
+        is_free = not constraint or constraint.is_free
+        for match in matches:
+            last = bisect_right(self._offsets, match.end - 1) - 1
+            around = [*self._is_free[last : last + 2], is_free][:2]
+            if not self._bans.is_exempt(match, transcript.written, scan.length, around):
+                self._take_back(match, transcript)
+                return False
 
         position = before.position + 1
         starts = [start for _, start in scan.partial if self._bans.backtracks]
@@ -200,18 +202,12 @@ class Backtracker:
         bans, before = self._bans, self.here.scan
         old, text = self.here.transcript.written, transcript.written
         if len(text) < len(old):  # a stop string has cut it, and so may have ended a word
-            scan, matches = bans.read(bans.start, text, True)
+            scan, matches = bans.matcher.read(bans.start, text, True, bans.budget)
             return scan, [m for m in matches if self._token_at(m.end - 1) >= self.safe]
-        scan, matches = bans.read(before, text[len(old) :], is_last)
+        scan, matches = bans.matcher.read(before, text[len(old) :], is_last, bans.budget)
         if not bans.backtracks:
             matches += [match for match in scan.unfinished_words if match.end > before.length]
         return scan, matches
-
-    def _is_exempt(self, match: Match) -> bool:
-        if match.ban not in self._bans.in_forced_text:
-            return False
-        last = bisect_right(self._offsets, match.end - 1) - 1
-        return _is_forced(match, self._is_free[last], self._is_free[last + 1])
 
     def _token_at(self, offset: int) -> int:
         """The position of the token in which this character begins."""
@@ -259,10 +255,3 @@ class Backtracker:
             written = self._written_bytes()
             ahead = (text for text in self._dead_ends if text.startswith(written))
             self._dead_next = tuple(text[len(written) :] for text in ahead if text != written)
-
-
-def _is_forced(match: Match, is_free_before: bool, is_free_after: bool) -> bool:
-    """A quote or a comma is markup at the edge of free text too, where it opens or closes it."""
-    if any(map(str.isalnum, match.ban)):
-        return not (is_free_before or is_free_after)
-    return not (is_free_before and is_free_after)

@@ -1,11 +1,17 @@
 """Finds the TOML between two `+++` lines at the top of a source, and reads it."""
 
+import os
 import re
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
-from ..common.errors import CompileError, LimitError, OptionError, Source, Span
-from ..common.header import Header
-from ..common.limits import MAX_HEADER_MARKS, MAX_NESTING
+from ..common.ban_files import parse_bans
+from ..common.errors import BoolangError, CompileError, LimitError, OptionError, Source, Span
+from ..common.files import decode_text, open_file, read_bytes
+from ..common.header import BAN_FILE, Header
+from ..common.limits import MAX_HEADER_MARKS, MAX_NESTING, MAX_SOURCE_BYTES
+from ..common.options import flag_name
 
 OPENING = re.compile(r"\s*+(\+\+\+)[ \t]*+(?:\r?\n|\Z)")
 CLOSING = re.compile(r"^[ \t]*+\+\+\+[ \t]*+(?:\r?\n|\Z)", re.MULTILINE)
@@ -23,8 +29,11 @@ _NEXT_MARK = re.compile(
 )
 
 
-def read_header(source: Source) -> tuple[Header, int]:
-    """The source's header, and the offset at which the program starts."""
+def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int]:
+    """The source's header, and the offset at which the program starts.
+
+    `folder` is where the source's own file lies. Any other source can name no file.
+    """
     opening = OPENING.match(source.text)
     if not opening:
         return Header(), 0
@@ -41,10 +50,36 @@ def read_header(source: Source) -> tuple[Header, int]:
     except (ValueError, RecursionError) as error:
         hint = 'a line is key = value, with text in quotes: model = "openai-community/gpt2"'
         raise CompileError(f"the header is not valid TOML: {error}", fence, hint) from None
+    files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) == BAN_FILE}
     try:
-        return Header.from_table(table), closing.end()
+        header = Header.from_table(table)
     except OptionError:
         raise _first_fault(table, body, fence) from None
+    for key, names in files.items():
+        try:
+            bans = (*header.options.get("ban", ()), *_read_bans(names, folder))
+        except BoolangError as error:
+            place = error.span or _find_key(body, key) or fence
+            raise CompileError(error.message, place, error.hint) from None
+        header = replace(header, options={**header.options, "ban": bans})
+    return header, closing.end()
+
+
+def _read_bans(names: object, folder: Path | None) -> list[str]:
+    if folder is None:
+        message = f"{BAN_FILE} is read only for a program that is itself loaded from a file"
+        raise OptionError(message, hint='list the bans here, as ban = ["one", "another"]')
+    bans = []
+    for name in names if isinstance(names, list) else [names]:
+        if not isinstance(name, str):
+            raise OptionError(f"{BAN_FILE} must be a path in quotes, or a list of them")
+        path = os.path.join(folder, os.path.expanduser(name))
+        if not os.path.isfile(path):  # a pipe or a device could keep the load waiting
+            hint = "a relative path starts at the program's folder"
+            raise OptionError(f"there is no file {path:.200}", hint=hint)
+        with open_file(path) as stream:
+            bans += parse_bans(decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path), path)
+    return bans
 
 
 def _first_fault(table: dict[str, object], body: Span, fence: Span) -> CompileError:

@@ -8,7 +8,7 @@ import tomlkit
 
 from ..bytecode.program import Program
 from ..common.errors import OptionError
-from ..common.header import Header
+from ..common.header import BAN_FILE, Header
 from ..common.options import CONSTRAINTS, flag_name, resolve_options
 from ..compiler import compile_source
 from ..syntax.header_text import CLOSING, OPENING
@@ -50,6 +50,8 @@ def as_source(program: Program, changes: Mapping[str, Any]) -> str:
     if (opening := OPENING.match(body)) and (closing := CLOSING.search(body, opening.end())):
         header, body = body[opening.end() : closing.start()], body[closing.end() :]
     document = tomlkit.parse(header)
+    if any(flag_name(key.lower()) == BAN_FILE for key in document):  # it may be saved elsewhere
+        changes = {"ban": program.header.options["ban"], **changes, BAN_FILE: None}
     try:
         _apply(document, changes)
     except tomlkit.exceptions.ConvertError:

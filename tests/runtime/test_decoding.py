@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boolang import compile
-from boolang.common.bans import BanList
+from boolang.common.bans import Matcher
 
 from ..models import EOS, scripted_vm
 from .tokenizer_kinds import KINDS, reciting_vm
@@ -111,4 +111,4 @@ def test_bans_work_on_text_across_tokens(text, ban, kept):
     ],
 )
 def test_stems_and_spellings(entry, added, is_banned):
-    assert BanList([entry, "other"]).forbids("Well,", added) == is_banned
+    assert bool(Matcher([entry, "other"]).search("Well," + added)) == is_banned

@@ -15,6 +15,7 @@ from ..common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from ..inputs import claim_stdin, read_lines
 from ..output import report
@@ -52,6 +53,7 @@ def command(
     """
     claim_stdin("the lines of the conversation")
     program = source.load_or_blank(file)
+    options = with_header_bans(program, options)
     if program.header.options.get("n", 1) != 1:
         report("note", "chat draws one reply at a time, whatever the header's n; /retry redraws")
     model = dataclasses.replace(model, model=model.name(program, DEFAULT_CHAT_MODEL))

@@ -12,7 +12,8 @@ from .conversation import Conversation
 
 FIXED_OPTIONS = ("n", "chat")
 _OPTIONS = [name for name in GENERATION_OPTIONS if name not in FIXED_OPTIONS]
-_FLAGS = {flag_name(name): name for name in _OPTIONS} | {"choice": "choices", "ban-file": "ban"}
+_FLAGS = {flag_name(name): name for name in _OPTIONS}
+_FLAGS |= {"choice": "choices", "ban-file": "ban", "ban-regex-file": "ban_regex"}
 _LONGEST_SHOWN = 200  # characters of a value
 
 

@@ -9,7 +9,7 @@ from .models import (
     model_options_with,
     scoring_model_options,
 )
-from .options import run_options
+from .options import run_options, with_header_bans
 from .programs import (
     ProgramSource,
     load_file,
@@ -35,4 +35,5 @@ __all__ = [
     "run_options",
     "scoring_model_options",
     "warn_without_running",
+    "with_header_bans",
 ]

@@ -1,11 +1,15 @@
 """The flags made from the table of options."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
+from ...bytecode.program import Program
+from ...common.display import excerpt, listed
+from ...common.errors import BoolangWarning
 from ...common.grammar import check_without_model
 from ...common.options import (
     GENERATION_OPTIONS,
@@ -15,7 +19,7 @@ from ...common.options import (
     flag_name,
     resolve_options,
 )
-from ..inputs import read_bans, read_schema, read_table
+from ..inputs import read_ban_regexes, read_bans, read_schema, read_table
 from .groups import Decorator, option_group
 
 # The options whose flag is not simply their name and a value of their kind.
@@ -32,7 +36,22 @@ _OWN_FLAGS: dict[str, dict[str, Decorator]] = {
             "ban_files",
             multiple=True,
             metavar="FILE",
-            help="Ban each line of this file. Repeatable.",
+            help="Add this file's bans: one a line, or a JSON list. Repeatable.",
+        ),
+    },
+    "ban_regex": {
+        "ban_regex": click.option(
+            "--ban-regex",
+            multiple=True,
+            metavar="PATTERN",
+            help="Take back each match of this pattern. Repeatable.",
+        ),
+        "ban_regex_files": click.option(
+            "--ban-regex-file",
+            "ban_regex_files",
+            multiple=True,
+            metavar="FILE",
+            help="Add this file's patterns: one a line, or a JSON list. Repeatable.",
         ),
     },
     "choices": {
@@ -62,6 +81,12 @@ _OWN_FLAGS: dict[str, dict[str, Decorator]] = {
         )
     },
 }
+
+_BAN_READERS = {"ban": read_bans, "ban_regex": read_ban_regexes}
+
+
+class _Added(tuple[str, ...]):
+    """Bans that came from files alone."""
 
 
 def run_options(
@@ -94,8 +119,10 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> Decorator:
 
 def _read_options(**flags: Any) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    for path in given.pop("ban_files", ()):
-        given["ban"] = (*given.get("ban", ()), *read_bans(path))
+    only_in_files = [name for name in _BAN_READERS if name not in given]
+    for name, read in _BAN_READERS.items():
+        for path in given.pop(f"{name}_files", ()):
+            given[name] = (*given.get(name, ()), *read(path))
     if "choice" in given:
         given["choices"] = given.pop("choice")
     if "json_schema" in given:
@@ -103,7 +130,21 @@ def _read_options(**flags: Any) -> dict[str, Any]:
     for name in given.keys() & {"logit_bias", "template_args"}:
         given[name] = read_table(f"--{flag_name(name)}", given[name])
     options = {name: checked(name, value) for name, value in given.items()}
-    check_without_model(
-        resolve_options(options)
-    )  # so a bad constraint is refused before a model loads
-    return options
+    check_without_model(resolve_options(options))
+    return options | {name: _Added(options[name]) for name in only_in_files if name in options}
+
+
+def with_header_bans(program: Program, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for this program. A file adds to its header's bans, and a flag replaces them."""
+    settled = dict(options)
+    for name in _BAN_READERS:
+        own = program.header.options.get(name, ())
+        if isinstance(options.get(name), _Added):
+            settled[name] = (*own, *options[name])
+        elif name in options and (lost := set(own) - set(options[name])):
+            first, flag = excerpt(next(ban for ban in own if ban in lost)), f"--{flag_name(name)}"
+            named = listed([first, *[f"{len(lost) - 1:,} more"] * (len(lost) > 1)])
+            message = f"{flag} replaces the header's list, which bans {named}"
+            hint = f"{flag}-file adds to it"
+            warnings.warn(BoolangWarning(message, hint=hint), stacklevel=1)
+    return settled

@@ -10,12 +10,12 @@ import click
 from ...bytecode.conversation import BLANK
 from ...bytecode.program import Program, bind
 from ...common.errors import BoolangError, OptionError
-from ...common.files import open_file, read_text
+from ...common.files import read_text
 from ...common.limits import MAX_VARIANTS
 from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
 from ...compiler import Compiled, compile_source
-from ...loader import read_program
+from ...loader import load_program, read_program
 from ..inputs import assignments, claim_stdin, read_messages
 from .groups import option_group
 
@@ -69,8 +69,7 @@ def load_file(file: str, dialect: str | None, max_variants: int) -> Compiled:
         char in file for char in [" ", "{", *DIALECTS[DEFAULT_DIALECT]]
     ):
         raise BoolangError(f"there is no file {file!r:.80}", hint="an expression goes after -e")
-    with open_file(file) as stream:
-        return read_program(stream, file, dialect, max_variants)
+    return load_program(file, dialect, max_variants)
 
 
 program_options = option_group(
