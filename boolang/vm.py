@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from .backends.base import Backend
+from .backends.devices import choose_device, half_dtype
+from .backends.gguf.hub import is_hub_name
+from .backends.memory import explained_memory, free_bytes
 from .backends.registry import load_backend
 from .backends.tokenizer import Tokenizer
 from .bytecode.binding import Params
@@ -40,7 +43,13 @@ __all__ = [
     "Scheduler",
     "ScoringJob",
     "Tokenizer",
+    "choose_device",
     "engine_of",
+    "explained_memory",
+    "free_bytes",
+    "half_dtype",
+    "is_hub_name",
+    "origin_of",
 ]
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -272,6 +281,13 @@ class Scheduler:
 
 def engine_of(vm: VM) -> Engine:
     return vm._engine
+
+
+def origin_of(vm: VM) -> tuple[str, Mapping[str, Any]] | None:
+    """The name and the settings that load the VM's model again, if boolang's transformers did."""
+    is_named = not isinstance(vm._engine.source, Backend)
+    is_ours = type(vm.backend).__module__.startswith(f"{__package__}.backends.hf.")
+    return (vm._name, vm._engine._settings) if is_named and is_ours else None
 
 
 def _warned(job: AnyJob) -> AnyJob:

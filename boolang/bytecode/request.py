@@ -21,6 +21,8 @@ class Request:
     """The options that the caller set. One that has no effect gets a warning."""
     logprobs: int | None = None
     explain: bool = False
+    targets: int = 0
+    """For baking: each piece keeps this many tokens of the distribution it was drawn from."""
     logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
     token_ids: Sequence[int] | None = None
     """A prompt of tokens, in place of the text of a program of one variant."""

@@ -103,13 +103,14 @@ class Backtracker:
     def is_refusing(self) -> bool:
         return bool(self.here.refused or self._dead_next) or not self._bans.backtracks
 
-    def forbids(self, token: int) -> bool:
+    def forbids(self, token: int, ahead: bool = False) -> bool:
+        """With `ahead`, also a token that would be drawn and then taken back at once."""
         bans, here = self._bans, self.here
         if token in here.refused:
             return True
         if self._dead_next and bans.model.token_bytes[token].startswith(self._dead_next):
             return True
-        if bans.backtracks:
+        if bans.backtracks and not ahead:
             return False
         # A token's spelling is cached, and decoding it in context is not.
         spelling = bans.model.spell(token)

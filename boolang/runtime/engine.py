@@ -43,6 +43,7 @@ class Engine:
     ) -> None:
         """`settings` are the device, the dtype and the like, for whatever is loaded by name."""
         self._main, self.bound, self._settings = Model(backend), dict(bound), settings
+        self.source = source
         self._models = dict.fromkeys([_identity(source), _identity(backend)], self._main)
         self._judges: dict[object, JudgeFunction] = {}
         self._loading = threading.RLock()

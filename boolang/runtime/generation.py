@@ -22,6 +22,7 @@ from .policy import NoTokenLeft, Policy
 from .prompt import Prompt, View, Views
 from .reasoning import ReasoningSplitter
 from .speculation import Speculator, can_speculate
+from .targets import Target, target_of
 from .tracer import Tracer
 from .transcript import Added, StopFilter, Transcript
 
@@ -63,6 +64,7 @@ class Piece(str):
     """With `explain=True`: what the operators did at this token."""
 
     _is_reasoning = False  # its markers too
+    _target: Target | None = None
 
     @property
     def text(self) -> str:
@@ -200,7 +202,7 @@ class _Sample(Task):
         result = Register(plain, 1.0)
         if is_steered or tracer:
             result = job._policy.evaluate(registers, observer=tracer.observe if tracer else None)
-        bans = self._backtracker
+        bans, scores = self._backtracker, [plain]
         try:
             if token is None:
                 token = job._policy.choose(
@@ -210,6 +212,7 @@ class _Sample(Task):
                     allowed=allowed,
                     forbids=bans.forbids if bans and bans.is_refusing else None,
                     on_refusal=bans.note_refusal if bans else None,
+                    on_scores=scores.append,
                     before=prompt.preceding_tokens,
                     output=self._output,
                 )
@@ -220,6 +223,8 @@ class _Sample(Task):
             return False
         piece = self._append(token, constraint)
         piece._is_reasoning = not is_steered
+        if count := prompt.request.targets:
+            piece._target = target_of(scores[-1], token, count, bans if is_steered else None)
         if tracer:
             piece.record = tracer.record(token, result, allowed, is_steered)
         if job._logprobs is not None:

@@ -53,6 +53,7 @@ class Policy:
         allowed: Tensor | None = None,
         forbids: Forbids | None = None,
         on_refusal: Callable[[int], None] | None = None,
+        on_scores: Callable[[Tensor], None] | None = None,
         before: Sequence[int] = (),
         output: Sequence[int] = (),
     ) -> int:
@@ -60,7 +61,7 @@ class Policy:
 
         `result` saves evaluating again. `allowed` is a mask over the vocabulary, and `forbids` is
         asked only about tokens that matter. `on_refusal` gets a forbidden token that would have
-        been drawn. `before` and `output` are the tokens so far.
+        been drawn, and `on_scores` what is drawn from. `before` and `output` are the tokens so far.
         """
         options = self._options
         result = result or self.evaluate(variants)
@@ -72,6 +73,8 @@ class Policy:
         if options.cutoff and self._processors and scores.max() == -math.inf:
             # The processors ruled out every token that passed the cutoff, so run them first.
             scores = self._cut_off(self._processed(adjusted, before, output), variants, forbids)
+        if on_scores:
+            on_scores(scores)
         if not (forbids and on_refusal):
             return draw(scores, options, key, forbids)
         refused: list[int] = []
