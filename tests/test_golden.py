@@ -13,13 +13,13 @@ import boolang
 
 from .paths import GOLDEN
 
-PROGRAMS = {"v1": 1, "v1-promptarray": 1, "v2": 2}  # with the version of each one's bytecode
+PROGRAMS = {"v1": 1, "v1-promptarray": 1, "v2": 2, "v2-bans": 2}  # and its bytecode's version
 CONVERSATION = GOLDEN / "conversation-v1.json"
 
 
 def test_each_format_and_version_has_its_file():
     programs = {f"{name}.{suffix}" for name in PROGRAMS for suffix in ("bool", "boolc")}
-    others = {"batch.csv", "batch-v1.jsonl", "tune-v1.jsonl", CONVERSATION.name}
+    others = {"batch.csv", "batch-v1.jsonl", "tune-v1.jsonl", "bans.txt", CONVERSATION.name}
     surfaces = {"surface-d285e7c.txt", "surface-6402906.txt"}
     assert {path.name for path in GOLDEN.iterdir()} == programs | others | surfaces
 

@@ -3,18 +3,16 @@
 import functools
 import importlib
 import io
-import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from .. import __version__
-from ..common.errors import BoolangError, BoolangWarning, WriteError, notes
+from ..common.errors import BoolangError, BoolangWarning, WriteError
+from .notes import showing_notes
 from .output import report
 
 BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
@@ -48,7 +46,7 @@ class _LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings(), _showing_notes():
+            with warnings.catch_warnings(), showing_notes():
                 _show_only_our_warnings()
                 return super().invoke(ctx)
         except (click.ClickException, click.Abort, click.exceptions.Exit):
@@ -80,27 +78,6 @@ def _show_only_our_warnings() -> None:
 
     warnings.simplefilter("default", BoolangWarning)
     warnings.showwarning = show
-
-
-class _Notes(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._show_once = functools.lru_cache(1024)(functools.partial(report, "note"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._show_once(record.getMessage())
-
-
-@contextmanager
-def _showing_notes() -> Iterator[None]:
-    handler, level = _Notes(), notes.level
-    notes.setLevel(logging.INFO)
-    notes.addHandler(handler)
-    try:
-        yield
-    finally:
-        notes.removeHandler(handler)
-        notes.setLevel(level)
 
 
 def _show_version(ctx: click.Context, flag: click.Parameter, is_given: bool) -> None:

@@ -9,6 +9,7 @@ from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.display import printable
 from ..common.options import CONSTRAINTS
+from .notes import hold_notes, release_notes
 from .output import echo
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class SamplePrinter:
         self._is_reasoning = False
 
     def add(self, piece: "Piece") -> None:
+        hold_notes()
         if piece.reasoning:
             if not self._is_reasoning:
                 click.secho("reasoning: ", err=True, nl=False, dim=True, bold=True)
@@ -34,6 +36,7 @@ class SamplePrinter:
     def end(self) -> None:
         self._end_reasoning()
         echo()
+        release_notes()
 
     def _end_reasoning(self) -> None:
         if self._is_reasoning:

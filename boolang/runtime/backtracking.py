@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .constraints import Constraint
 
 _BACKTRACKS_A_TOKEN = 10
+_NO_TEXT = b"\xff<end>"  # so that a text which may not end here may still go on
 
 
 class Bans:
@@ -71,6 +72,8 @@ class Checkpoint:
     transcript: Transcript
     constraint: "Constraint | None"
     scan: Scan
+    is_free: bool
+    """Whether the constraint, if any, leaves the wording to the model."""
     first_unsafe: int
     """From this position on, tokens could still be taken back."""
     refused: set[int] = field(default_factory=set)
@@ -84,15 +87,16 @@ class Backtracker:
 
     def __init__(self, bans: Bans, transcript: Transcript, constraint: "Constraint | None") -> None:
         self._bans = bans
+        is_free = not constraint or constraint.is_free
         self.here = Checkpoint(
-            0, transcript.copy(), constraint and constraint.copy(), bans.start, 0
+            0, transcript.copy(), constraint and constraint.copy(), bans.start, is_free, 0
         )
         self.safe = 0
         """How many tokens will stay."""
         self._checkpoints: dict[int, Checkpoint] = {}  # of the tokens after those
         self._offsets: list[int] = []  # in the scan, of each token
         self._character_starts: list[int] = []  # the token in which its first character began
-        self._is_free: list[bool] = []  # whether the constraint left the wording to the model
+        self._is_free: list[bool] = []
         self._tokens: list[int] = []
         # Texts from which every way on is banned. As texts, they hold for every split into tokens.
         self._dead_ends: list[bytes] = []
@@ -108,25 +112,19 @@ class Backtracker:
         bans, here = self._bans, self.here
         if token in here.refused:
             return True
-        if self._dead_next and bans.model.token_bytes[token].startswith(self._dead_next):
+        if self._dead_next and self._bytes(token).startswith(self._dead_next):
             return True
-        if bans.backtracks and not ahead:
+        if (bans.backtracks and not ahead) or not here.is_free:
             return False
         # A token's spelling is cached, and decoding it in context is not.
         spelling = bans.model.spell(token)
         is_whole = not here.transcript.is_inside_character and "\ufffd" not in spelling
         if is_whole and not bans.matcher.completes(here.scan, spelling):
             return False
-        added = here.transcript.peek(token)
-        for match in bans.matcher.completed_by(here.scan, added):
-            constraint = here.constraint
-            if constraint and match.ban in bans.in_forced_text:
-                (after := constraint.copy()).push(token)
-                text, length = here.transcript.written + added, here.scan.length + len(added)
-                if bans.is_exempt(match, text, length, [constraint.is_free, after.is_free]):
-                    continue
-            self._last_ban = match.ban
-            return True
+        for match in bans.matcher.completed_by(here.scan, here.transcript.peek(token)):
+            if match.ban not in bans.in_forced_text:  # or `push` decides, once more is known
+                self._last_ban = match.ban
+                return True
         return False
 
     def note_refusal(self, token: int) -> None:
@@ -151,6 +149,8 @@ class Backtracker:
         self._record(token)
         scan, matches = self._read(transcript, is_last)
         is_free = not constraint or constraint.is_free
+        if is_free and not self._bans.backtracks:  # a constraint may know that the word goes on
+            matches += [match for match in scan.unfinished_words if match.end > before.scan.length]
         for match in matches:
             last = bisect_right(self._offsets, match.end - 1) - 1
             around = [*self._is_free[last : last + 2], is_free][:2]
@@ -170,7 +170,7 @@ class Backtracker:
         # Going back to a token revives the matches that had begun before it.
         first = min((self._checkpoint(each).first_unsafe for each in unsafe), default=position)
         self.here = Checkpoint(
-            position, transcript.copy(), constraint and constraint.copy(), scan, first
+            position, transcript.copy(), constraint and constraint.copy(), scan, is_free, first
         )
         self._update_dead_next()
         for stale in range(self.safe, position if is_last else first):
@@ -196,19 +196,16 @@ class Backtracker:
         start = here.position - is_inside
         self._character_starts.append(self._character_starts[-1] if is_continued else start)
         self._offsets.append(here.scan.length)
-        self._is_free.append(not here.constraint or here.constraint.is_free)
+        self._is_free.append(here.is_free)
         self._tokens.append(token)
 
     def _read(self, transcript: Transcript, is_last: bool) -> tuple[Scan, list[Match]]:
-        bans, before = self._bans, self.here.scan
+        bans = self._bans
         old, text = self.here.transcript.written, transcript.written
         if len(text) < len(old):  # a stop string has cut it, and so may have ended a word
             scan, matches = bans.matcher.read(bans.start, text, True, bans.budget)
             return scan, [m for m in matches if self._token_at(m.end - 1) >= self.safe]
-        scan, matches = bans.matcher.read(before, text[len(old) :], is_last, bans.budget)
-        if not bans.backtracks:
-            matches += [match for match in scan.unfinished_words if match.end > before.length]
-        return scan, matches
+        return bans.matcher.read(self.here.scan, text[len(old) :], is_last, bans.budget)
 
     def _token_at(self, offset: int) -> int:
         """The position of the token in which this character begins."""
@@ -248,8 +245,11 @@ class Backtracker:
             del records[position:]
         self._update_dead_next()
 
+    def _bytes(self, token: int) -> bytes:
+        return self._bans.model.token_bytes[token] or _NO_TEXT
+
     def _written_bytes(self) -> bytes:
-        return b"".join(map(self._bans.model.token_bytes.__getitem__, self._tokens))
+        return b"".join(map(self._bytes, self._tokens))
 
     def _update_dead_next(self) -> None:
         if self._dead_ends:

@@ -20,7 +20,7 @@ def altered(source="a|b|c", **changes):
     return json.dumps(json.loads(boolang.compile(source).dumps()) | changes)
 
 
-@pytest.mark.parametrize("name", ["v1", "v1-promptarray", "v2"])
+@pytest.mark.parametrize("name", ["v1", "v1-promptarray", "v2", "v2-bans"])
 def test_stored_source_and_bytecode_still_agree(name):
     program = boolang.load(GOLDEN / f"{name}.bool")
     assert boolang.load(GOLDEN / f"{name}.boolc") == program
@@ -32,6 +32,14 @@ def test_stored_bytecode_keeps_its_meaning():
     assert program.header.options == {"max_tokens": 40, "stop": ("\n\n",)}
     assert program.variants({"topic": "tea"})[-1] == "\\@system Be kind.\n\\@user Café & tea rudely"
     assert bind(program, {"topic": "tea"}).steps[-1].right_weight == 0.6
+
+
+def test_stored_bans_keep_their_meaning():
+    assert boolang.load(GOLDEN / "v2-bans.boolc").header.options == {
+        "ban": ("sorry", "apolog*", "at the end of the day"),
+        "ban_regex": (r"not \w+, but",),
+        "backtrack": True,
+    }
 
 
 def test_stored_version_2_keeps_its_meaning():

@@ -30,6 +30,7 @@ SETTINGS = [
     {"temperature": 1.3, "n": 2},
     {"repetition_penalty": 1.2, "frequency_penalty": 0.2, "cutoff": 0.01},
     {"ban": ["mat", "ran"], "stop": "cat r"},
+    {"ban": ["the mat", "at"], "ban_regex": "d t", "backtrack": True},
     {"regex": "[a-z ,.]{25}"},
     {"max_tokens": 7},
 ]

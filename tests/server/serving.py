@@ -85,7 +85,10 @@ def letters_vm(function=letters, **settings):
 @contextmanager
 def listening(vm, files=None, api_key=None, hosts=(), origins=(), **limits):
     """The VM, as the model `toy`, and the sources in `files` under their names. It is not run."""
-    programs = {name: boolang.compile(source) for name, source in (files or {}).items()}
+    programs = {
+        name: boolang.compile(source) if isinstance(source, str) else source
+        for name, source in (files or {}).items()
+    }
     aliases = load_aliases(vm, vm._engine.bound, programs.values())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(listener.getsockname()[1], vm.backend)

@@ -93,6 +93,25 @@ def gist(choice):
     return choice.message.content or "", calls, choice.finish_reason
 
 
+@pytest.mark.parametrize("backtrack", [False, True])
+@pytest.mark.parametrize("family", WRITTEN)
+def test_bans_leave_a_calls_names_and_markup_alone(sites, family, backtrack):
+    names = ["weather", "city", "day", "days", "tool", "call", "name", "function", "param*", "arg*"]
+    fields = {"ban": names, "backtrack": backtrack}
+    (choice,) = ask(sites(family), WRITTEN[family], extra_body=fields)
+    assert gist(choice) == ("", [("weather", PARIS)], "tool_calls")
+
+
+@pytest.mark.parametrize("backtrack", [False, True])
+def test_bans_hold_in_a_calls_values_and_in_prose(sites, backtrack):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "weather"}}\n</tool_call>'
+    fields = {"extra_body": {"ban": ["weather"], "backtrack": backtrack}, "max_tokens": 70}
+    (choice,) = ask(sites("tags"), call, **fields)
+    assert json.dumps(gist(choice)).count("weather") == 1
+    (choice,) = ask(sites("tags"), "The weather is.", **fields)
+    assert gist(choice)[0].startswith("The ") and "weather" not in gist(choice)[0]
+
+
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_call_is_read_and_goes_back_as_the_model_wrote_it(sites, family):
     site = sites(family)

@@ -68,6 +68,19 @@ def test_keeps_the_backend_contract(load, family):
     check_backend(load(family), lambda row: uncached_logprobs(twin(family), row.tokens), TOLERANCE)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "mamba"])
+def test_a_ban_goes_back_as_it_does_in_transformers(load, family, fed):
+    program = boolang.compile("{a prompt that is read once~another}:")
+    options = {"greedy": True, "max_tokens": 12, "speculate": False, "ban_regex": "(?s)[a-z].."}
+    options["logit_bias"] = dict.fromkeys(range(97, 123), 2)
+    explanation = boolang.VM(load(family)).explain(program, **options)
+    reference = boolang.TransformersBackend(twin(family), byte_tokenizer())
+    assert explanation.text == boolang.VM(reference).generate(program, **options)[0].text
+    assert any(record.taken_back for record in explanation)
+    reads_of_the_prompt = sum(size > 20 for size in fed)
+    assert (reads_of_the_prompt == 1) == (family != "mamba")  # whose state cannot be rewound
+
+
 def test_keeps_the_contract_against_itself_at_the_default_tolerance(load):
     check_backend(load(), steps=20)
 
