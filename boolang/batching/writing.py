@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ..common.files import opening, writing  # noqa: F401
+from ..common.files import opening
 
 CARRIES_ON = "nothing that was written is lost: make room, and the same command carries on"
 

@@ -16,13 +16,48 @@ from ..bytecode.program import Program
 from ..bytecode.request import check_bound
 from ..common.errors import OptionError
 from ..common.files import open_file
-from .common import ModelChoice, ProgramSource
+from ..tuning.replies import Habit
+from .common import ModelChoice, ProgramSource, option_group
+from .inputs import read_bans
 from .output import check_output_path, report
 
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 overwrite_option = click.option(
     "--overwrite", is_flag=True, help="Replace the output instead of carrying on."
+)
+
+
+def _read_habit(
+    avoid: Sequence[str],
+    avoid_regex: Sequence[str],
+    avoid_file: Sequence[str],
+    avoid_column: str | None,
+) -> Habit:
+    from_files = [entry for path in avoid_file for entry in read_bans(path)]
+    return Habit.of([*avoid, *from_files], avoid_regex, avoid_column)
+
+
+avoid_options = option_group(
+    "habit",
+    _read_habit,
+    {
+        "avoid": click.option(
+            "--avoid",
+            multiple=True,
+            metavar="WORD",
+            help="A word or phrase that replies should not have; apolog* is a stem. Repeatable.",
+        ),
+        "avoid_regex": click.option(
+            "--avoid-regex", multiple=True, metavar="PATTERN", help="A pattern of them. Repeatable."
+        ),
+        "avoid_file": click.option(
+            "--avoid-file", multiple=True, metavar="FILE", help="A ban file of them. Repeatable."
+        ),
+        "avoid_column": click.option(
+            "--avoid-column", metavar="COLUMN", help="The column of each row's own words to avoid."
+        ),
+    },
 )
 
 

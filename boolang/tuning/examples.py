@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple
 
 from ..batching.columns import as_list, as_text, cell, no_value
 from ..batching.plan import BatchPlan, Filling, row_seed
-from ..batching.writing import writing
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangWarning, OptionError
+from ..common.files import writing
 from ..common.options import CONSTRAINTS
 from .metrics import Metric, folded
 
