@@ -29,13 +29,14 @@ from .runtime.engine import Engine, ModelSource, check_bindings
 from .runtime.explaining import explanation_of
 from .runtime.generation import Completion, GenerationJob, Piece
 from .runtime.job import Job
-from .runtime.judges import JudgeFunction
+from .runtime.judges import JudgeFunction, judge_probabilities
 from .runtime.policy import LogitsProcessor
 from .runtime.scoring import Continuations, ScoringJob
 
 __all__ = [
     "VM",
     "Backend",
+    "Completion",
     "Engine",
     "GenerationJob",
     "Job",
@@ -50,6 +51,7 @@ __all__ = [
     "half_dtype",
     "is_hub_name",
     "origin_of",
+    "judge_probabilities",
 ]
 
 AnyJob = TypeVar("AnyJob", bound=Job)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from ..common.display import excerpt, listed
 from ..common.errors import OptionError, did_you_mean
 
+MESSAGE_COLUMNS = ("message", "input", "prompt", "question", "text")  # for a user's message
+
 _GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
 _LONGEST_PYTHON_LIST = 100_000  # characters: Python's parser needs far more memory than JSON's
 

@@ -1,4 +1,4 @@
-"""A column of messages: a conversation for the program to steer, in each row."""
+"""A conversation for the program to steer in each row: a list of messages, or a user's one."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from ..bytecode.program import Program
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangWarning, OptionError
 from ..common.terms import Param, Role
-from .columns import as_list, cell
+from .columns import MESSAGE_COLUMNS, as_list, as_text, cell, find_column
 
 MESSAGES = "messages"
 
@@ -26,6 +26,11 @@ class Conversations:
         self.are_possible = is_open and not self._is_taken
         roles = [part.name for part in program.loads[0] if isinstance(part, Role)]
         self.placeholder = [{"role": "user", "content": "1"}] if roles == ["system"] else None
+        self._parameters = program.parameters
+        lacks_input = has_input and roles and INPUT.name not in defaults
+        takes_message = self.are_possible and (self.placeholder or lacks_input)
+        self._message_columns = [n for n in MESSAGE_COLUMNS if takes_message and n not in columns]
+        self.columns = [MESSAGES, *self._message_columns] if self.are_possible else []
 
     def read(
         self, row: Mapping[Any, Any], own: Collection[str], warn: Callable[[BoolangWarning], None]
@@ -41,11 +46,35 @@ class Conversations:
             return None
         if messages:
             return check_messages(messages)
+        if value is None and (text := self._user_message(row, own, warn)) is not None:
+            return [{"role": "user", "content": text}]
         if value is None and self._is_needed:
-            raise OptionError(f"no value for {MESSAGES}, and the program has no parameters")
+            names = listed(self.columns, "or")
+            raise OptionError(f"no value for {names}, and the program has no parameters")
         if value is not None and (self._is_needed or self.replaced or str(value).startswith("[")):
             raise OptionError(f"{MESSAGES} must be a JSON list of them, not {excerpt(str(value))}")
         return None
+
+    def _user_message(
+        self, row: Mapping[Any, Any], own: Collection[str], warn: Callable[[BoolangWarning], None]
+    ) -> str | None:
+        """In a row that gives the program nothing else: a column of a usual name, or the only."""
+        found = (find_column(name, row) for name in self._message_columns)
+        column = next((each for each in found if each is not None), None)
+        if any(name in self._parameters for name in own):
+            if column is not None and self.placeholder:
+                hint = f"to use it, end the program with \\@user \\({column})"
+                warn(BoolangWarning(f"the column {column} is not used", hint=hint))
+            return None
+        if column is None:
+            if not self._message_columns or len(row) != 1 or own or MESSAGES in row:
+                return None
+            (column,) = row
+            message = f"the only column, {excerpt(str(column))}, is taken for the user's message"
+            warn(BoolangWarning(message, hint="head it `message`, and this is not said again"))
+        if (value := cell(row, str(column))) is None or not str(value).strip():
+            raise OptionError(f"no value for {column}")
+        return as_text(value, str(column))
 
 
 def _prompt_parameters(program: Program) -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangError, BoolangWarning, did_you_mean
-from .columns import Rows, Unreadable, column_key, find_column
+from .columns import MESSAGE_COLUMNS, Rows, Unreadable, column_key, find_column
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udc00"  # for a table of one column; no line that was decoded holds it
@@ -39,7 +39,9 @@ def delimited_rows(
     """The header is the line of `head` that has the most `wanted` columns."""
     header = _find_header(head, wanted)
     absent = [column for column in wanted if find_column(column, header.named) is None]
-    if missing := [column for column in absent if column in required or not header.matches]:
+    # A user's messages may be a table's only column, under any name.
+    is_known = header.matches or (MESSAGE_COLUMNS[0] in wanted and len(header.names) == 1)
+    if missing := [column for column in absent if column in required or not is_known]:
         found = listed([excerpt(column, 30) for column in header.named[:12]] or ["nothing"])
         remedy = remedies.get(missing[0], f"give --set {missing[0]}=VALUE for all rows")
         raise BoolangError(

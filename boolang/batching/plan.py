@@ -67,7 +67,7 @@ class BatchPlan:
         given = {**program.header.params, **(params or {})}
         self.defaults = parameter_values([name for name in self._columns if name in given], given)
         self._conversations = conversations = Conversations(program, self._columns, self.defaults)
-        self.wanted = (*self._columns, *[MESSAGES] * conversations.are_possible)
+        self.wanted = (*self._columns, *conversations.columns)
         """The columns that a table may have."""
         optional = {*self.defaults, *conversations.replaced}
         self.required = [name for name in self._columns if name not in optional]

@@ -1,11 +1,11 @@
-"""What `batch` and `tune` share: their arguments, their models and their output file."""
+"""What the commands on tables share: their arguments, their models and their output file."""
 
 import dataclasses
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from typing import IO
 
@@ -35,7 +35,9 @@ def _read_habit(
     avoid_column: str | None,
 ) -> Habit:
     from_files = [entry for path in avoid_file for entry in read_bans(path)]
-    return Habit.of([*avoid, *from_files], avoid_regex, avoid_column)
+    habit = Habit.of([*avoid, *from_files], avoid_regex, avoid_column)
+    flags = [*(("--ban", each) for each in avoid), *(("--ban-file", each) for each in avoid_file)]
+    return dataclasses.replace(habit, typed=tuple(chain.from_iterable(flags)))
 
 
 avoid_options = option_group(
@@ -84,11 +86,14 @@ def table_name(table: str) -> str:
     return "<stdin>" if table == "-" else table
 
 
-def settled(model: ModelChoice, program: Program) -> ModelChoice:
-    """The choice with every model that the program uses, under a name that holds in any folder."""
-    check_bound(program, model.models)
-    bound = {**program.header.models, **model.models}
-    used = [*program.model_names, *program.judge_names]
+def settled(model: ModelChoice, program: Program, *others: Program) -> ModelChoice:
+    """The choice with every model that the programs use, under a name that holds in any folder."""
+    bound: dict[str, str] = {}
+    used: list[str] = []
+    for each in *others, program:
+        check_bound(each, model.models)
+        bound |= {**each.header.models, **model.models}
+        used += [*each.model_names, *each.judge_names]
     for name in sorted(model.models.keys() - used):
         report("warning", f"the program does not use the model {name} of --with")
     return dataclasses.replace(

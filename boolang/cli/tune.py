@@ -1,25 +1,30 @@
 import csv
+import dataclasses
 import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..batching.identity import digest_of, identify
-from ..batching.results import open_results
+from ..batching.results import Results, open_results
 from ..batching.tables import read_table
 from ..bytecode.binding import Params
 from ..common.errors import OptionError
 from ..common.files import replacing, writing
 from ..common.options import RULES
 from ..experiments.words_plot import check_plot_path
+from ..tuning.examples import NO_GOLD, Examples
 from ..tuning.grid import Setting
 from ..tuning.metrics import METRICS
-from ..tuning.plot import plot_tuning
-from ..tuning.saving import as_bytecode, as_source, header_changes
-from ..tuning.study import Study, Table
+from ..tuning.plot import plot_costs, plot_tuning
+from ..tuning.replies import Goal, Habit
+from ..tuning.saving import as_source, with_changes
+from ..tuning.study import Study, Table, answers_in
+from ..tuning.suggestions import DEFAULT_MAX_COST
+from ..tuning.task import Task
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -33,6 +38,7 @@ from .common import (
 from .output import progress_bar, report
 from .table_common import (
     OUTPUT,
+    avoid_options,
     check_outputs,
     open_table,
     overwrite_option,
@@ -65,6 +71,19 @@ from .tune_report import measure_name, print_json, print_report
     show_default=True,
     help="How an answer is judged. With no choices, answers are generated.",
 )
+@avoid_options
+@click.option(
+    "--want", multiple=True, metavar="NAME=LABEL", help="Score replies by this judge of --with."
+)
+@click.option("--suggest", is_flag=True, help="Write the programs to try, from the plain prompt.")
+@click.option(
+    "--max-cost",
+    type=float,
+    metavar="NATS",
+    help=f"The fluency that a setting may give up.  [default: {DEFAULT_MAX_COST} with --suggest]",
+)
+@click.option("--against", multiple=True, metavar="FILE", help="A rival program. Repeatable.")
+@click.option("--shots", type=int, metavar="K", help="Compare with a prompt of K examples.")
 @click.option("--test", metavar="TABLE", help="The held-out rows.  [default: half of ROWS]")
 @click.option("--save", type=OUTPUT, help="Write the program with the best values in its header.")
 @click.option("--plot", type=OUTPUT, help="Draw the result into this .png, .svg or .pdf.")
@@ -82,6 +101,12 @@ def command(
     choices: str | None,
     continuation: tuple[str, ...],
     metric: str,
+    habit: Habit,
+    want: tuple[str, ...],
+    suggest: bool,
+    max_cost: float | None,
+    against: tuple[str, ...],
+    shots: int | None,
     test: str | None,
     save: Path | None,
     plot: Path | None,
@@ -93,12 +118,13 @@ def command(
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
-    """Choose settings on half of a table, and test the gain on the rest.
+    """Remove a habit or choose settings, and test the gain on held-out rows.
 
     ROWS is read as by batch. The best setting is compared with the plain prompt, which is the
     program's first variant alone. --seed divides the rows, and is 0 unless given.
 
     \b
+    boolang tune bot.bool messages.csv --avoid sorry --avoid 'apolog*' --suggest --save bot.bool
     boolang tune prompt.bool table.jsonl --choices choices --try w=0,0.5,1,2 --try rule=token,whole
     """
     if test == "-" and "-" in arguments:
@@ -107,8 +133,22 @@ def command(
         raise click.UsageError("Standard output holds the report, so -o needs a file.")
     program, rows = program_and_table(source, arguments)
     options = with_header_bans(program, options)
-    study = Study(program, params, options, gold, choices, continuation, metric, _grid(tries))
-    plan, loaded = study.plan, settled(model, program)
+    rivals = dataclasses.replace(source, expressions=()).load_each(against)
+    task = Task(
+        program,
+        params,
+        options,
+        gold=gold,
+        choices=choices,
+        continuation=continuation,
+        metric=metric,
+        grid=_grid(tries),
+        goal=Goal.of(habit, want),
+        against=rivals,
+        model=model.name(program),
+    )
+    study = Study(task, suggest, max_cost, shots)
+    loaded = settled(model, program, *rivals.values(), task.judging)
     check_outputs([output, plot], arguments)
     check_outputs([output, plot, save], [rows, test])  # --save may rewrite the program itself
     if plot:
@@ -117,40 +157,37 @@ def command(
         warn_if_named_as_a_table(output, f"name it {output.stem}.jsonl")
 
     def program_with(setting: Setting) -> str:
-        values, tried = study.grid.split(setting)
-        values, tried = {**params, **values}, study.options | tried
-        changes = header_changes(program, values, tried, model.model, model.models)
+        chosen = study.saved(setting, model.model, model.models)
         is_bytecode = save and save.suffix.lower() == ".boolc"
-        return (as_bytecode if is_bytecode else as_source)(program, changes)
+        return with_changes(*chosen).dumps() if is_bytecode else as_source(*chosen)
 
     if save:
-        program_with(study.grid.settings[0])  # what cannot be saved is refused before the work
+        program_with(study.search.example)  # what cannot be saved is refused before the work
 
     with ExitStack() as stack:
 
         def table(path: str) -> Table:
             stream, name = stack.enter_context(open_table(path)), table_name(path)
-            wanted, required = [*plan.wanted, gold], [*plan.required, gold]
-            remedies = {gold: "give --gold COLUMN for the right answers"}
-            return name, read_table(stream, name, wanted, required, remedies)
+            own = [gold] if not task.goal else [habit.column] if habit.column else []
+            wanted = dict.fromkeys([*(c for plan in task.plans for c in plan.wanted), *own])
+            required = [*(column for plan in task.plans for column in plan.required), *own]
+            remedy = f"give --gold COLUMN for the right answers; {NO_GOLD}"
+            remedies = dict.fromkeys(own, "correct --avoid-column" if task.goal else remedy)
+            return name, read_table(stream, name, list(wanted), required, remedies)
 
         examples = stack.enter_context(study.reading(table(rows), table(test) if test else None))
         results, done = None, 0
         if output:
-            content = digest_of(examples.digests)
-            identity = identify(plan, content, loaded.name(), loaded.dtype, loaded.models)
-            identity["tuning"] = digest_of([list(study.grid.axes.items()), metric])
-            results = stack.enter_context(
-                open_results(
-                    output, len(examples), identity, plan.seed, keeps_seed=True, overwrite=overwrite
-                )
-            )
+            more = [suggest, max_cost, shots]
+            results = stack.enter_context(_results(output, task, more, examples, loaded, overwrite))
             if done := results.tally.rows:
                 report("note", f"carrying on: {output} has {done:,} of {len(examples):,} rows")
         load = functools.cache(loaded.load)
         if done < len(examples):
             load()  # before the bar starts its clock
-        with progress_bar(len(examples), "row", initial=done, smoothing=0) as bar:
+        answered = sum(map(answers_in, results.in_order())) if results else 0
+        total = study.answer_count(examples)
+        with progress_bar(total, "answer", initial=answered, smoothing=0) as bar:
             tuning = study.run(load, examples, results, bar.update)
 
     (print_json if as_json else print_report)(study, tuning)
@@ -158,9 +195,32 @@ def command(
         with replacing(save) as file:
             file.write(program_with(tuning.best))
         report("note", f"{save} has the program with these settings")
+        if suggest and tuning.best["bans"] and habit.column:
+            report("note", "a file cannot hold each row's bans: give them with --ban, or as `ban`")
     if plot:
         with writing(plot):
-            plot_tuning(study.grid, tuning, measure_name(study), plot)
+            if task.goal:
+                plot_costs(study, tuning, measure_name(task), plot)
+            else:
+                plot_tuning(task.grid, tuning, measure_name(task), plot)
+
+
+def _results(
+    path: Path,
+    task: Task,
+    search: list[Any],
+    examples: Examples,
+    loaded: ModelChoice,
+    overwrite: bool,
+) -> AbstractContextManager[Results]:
+    plan, habit = task.plan, task.goal.habit
+    job = identify(plan, digest_of(examples.digests), loaded.name(), loaded.dtype, loaded.models)
+    # What is not used is left out, so that an earlier release's output keeps its digest.
+    more = [habit.phrases, habit.regexes, habit.column, list(map(str, task.goal.wanted)), *search]
+    more += [[each.name, each.program.dumps()] for each in task.against]
+    is_used = task.goal or any(more)
+    job["tuning"] = digest_of([list(task.grid.axes.items()), task.metric, *[more] * bool(is_used)])
+    return open_results(path, len(examples), job, plan.seed, keeps_seed=True, overwrite=overwrite)
 
 
 def _grid(tries: Sequence[str]) -> dict[str, list[str]]:

@@ -61,20 +61,22 @@ class JudgedVariant:
         logprobs = torch.full_like(left, -math.inf)
         if tokens:
             texts = [text + candidates.spell(token) for token in tokens]
-            logprobs[tokens] = self._probabilities(texts).log().to(left)
+            probabilities = judge_probabilities(self.function, self.directive, texts)
+            logprobs[tokens] = probabilities.log().to(left)
         return logprobs
 
-    def _probabilities(self, texts: list[str]) -> Tensor:
-        answer = self.function(texts, self.directive.label)
-        if isinstance(answer, Tensor):
-            answer = answer.detach().cpu()  # MPS has no float64
-        try:
-            values = torch.as_tensor(answer, dtype=torch.float64, device="cpu")
-        except (TypeError, ValueError, RuntimeError):
-            values = torch.empty(0)
-        if values.shape != (len(texts),) or not ((values >= 0) & (values <= 1 + _ROUNDING)).all():
-            raise ModelError(
-                f"the judge {self.directive.name} must return a probability, from 0 to 1, for each "
-                f"of its {len(texts)} texts"
-            )
-        return values
+
+def judge_probabilities(function: JudgeFunction, judge: Judge, texts: list[str]) -> Tensor:
+    answer = function(texts, judge.label)
+    if isinstance(answer, Tensor):
+        answer = answer.detach().cpu()  # MPS has no float64
+    try:
+        values = torch.as_tensor(answer, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        values = torch.empty(0)
+    if values.shape != (len(texts),) or not ((values >= 0) & (values <= 1 + _ROUNDING)).all():
+        raise ModelError(
+            f"the judge {judge.name} must return a probability, from 0 to 1, for each of its "
+            f"{len(texts)} texts"
+        )
+    return values

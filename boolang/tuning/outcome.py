@@ -1,14 +1,35 @@
-"""From rows' records to a choice of setting, and to a verdict on it."""
+"""From rows' records to each contender's figures, and to a verdict on the chosen setting."""
 
+import json
 from array import array
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..batching.runner import Record
-from ..experiments.statistics import SIGNIFICANCE, mean_interval, paired_test
+from ..bytecode.program import Program
+from ..experiments.statistics import SIGNIFICANCE, PairedTest, mean_interval, paired_test
+from .contenders import Contender
 from .grid import Setting
+from .replies import Habit
 
 _EXAMPLES = 3  # of the rows that were fixed, and of those that were broken
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another way, on the held-out rows. `gain_interval` and `p` are the program's, against it."""
+
+    name: str
+    accuracy: float
+    interval: tuple[float, float]
+    gain_interval: tuple[float, float]
+    p: float
+    cost: float | None
+    repetition: float | None
+    length: float | None
+    command: str
 
 
 @dataclass(frozen=True)
@@ -32,82 +53,180 @@ class Tuning:
     choosing_plain_accuracy: float | None = field(repr=False)
     trials: list[tuple[Setting, float]] = field(repr=False)
     """Each setting, with its accuracy on the validation rows."""
+    cost: float | None = None
+    """Nats a token under the plain prompt. None, like the next five, for a task with gold."""
+    plain_cost: float | None = None
+    repetition: float | None = field(default=None, repr=False)
+    plain_repetition: float | None = field(default=None, repr=False)
+    length: float | None = field(default=None, repr=False)
+    plain_length: float | None = field(default=None, repr=False)
+    rivals: list[Rival] = field(default_factory=list)
+    program: Program | None = field(default=None, repr=False, compare=False)
+    """The program with the chosen setting in its header."""
 
     @property
     def verdict(self) -> str:
-        gain = 100 * (self.accuracy - self.plain_accuracy)
-        low, high = (100 * end for end in self.gain_interval)
-        # Rounding must not carry p up to the threshold.
-        p = f"{self.p:.2g}" if not 0.049 < self.p < SIGNIFICANCE else "0.049"
-        figures = f"{gain:+.1f} points (95% interval {low:+.1f} to {high:+.1f}, p = {p})"
+        """A line on the plain prompt, and one on each rival."""
+        gain = self.accuracy - self.plain_accuracy
+        figures = _gain(gain, self.gain_interval, self.p)
         if self.p >= SIGNIFICANCE:
-            return f"No real gain is shown: {figures} could be chance."
-        return f"The gain is real: {figures}." if gain > 0 else f"It does harm: {figures}."
+            line = f"No real gain is shown: {figures} could be chance."
+        else:
+            line = f"The gain is real: {figures}." if gain > 0 else f"It does harm: {figures}."
+        if self.cost is not None and self.plain_cost is not None:
+            line += f" It costs {self.cost - self.plain_cost:+.2f} nats a token."
+        return "\n".join([line, *map(self._against, self.rivals)])
+
+    def _against(self, rival: Rival) -> str:
+        gain = self.accuracy - rival.accuracy
+        figures = _gain(gain, rival.gain_interval, rival.p)
+        if gain > 0 and rival.p < SIGNIFICANCE:
+            return f"It beats {rival.name}: {figures}."
+        if gain < 0 and rival.p < SIGNIFICANCE:
+            line = f"But {rival.name} is better: the program has {figures}."
+        elif gain > 0:
+            line = f"But {rival.name} may be as good: {figures} could be chance."
+        else:
+            line = f"But {rival.name} is as good, at {rival.accuracy:.1%}"
+            if rival.cost is not None and self.plain_cost is not None:
+                line += f" and {rival.cost - self.plain_cost:+.2f} nats a token"
+            line += "."
+        if rival.name == "banned":
+            line += " A ban wins on these words by construction, so read its replies."
+        return f"{line} To use it:\n  {rival.command}"
 
 
-class Choice:
-    """Each setting's total score on the validation rows."""
+def _gain(gain: float, interval: tuple[float, float], p: float) -> str:
+    low, high = (100 * end for end in interval)
+    # Rounding must not carry p up to the threshold.
+    shown = f"{p:.2g}" if not 0.049 < p < SIGNIFICANCE else "0.049"
+    return f"{100 * gain:+.1f} points (95% interval {low:+.1f} to {high:+.1f}, p = {shown})"
 
-    def __init__(self, settings: Sequence[Setting]) -> None:
-        self._settings = settings
-        self._totals = [0.0] * (len(settings) + 1)
+
+class Figures:
+    """One contender's means over the rows that it ran."""
+
+    def __init__(self) -> None:
         self.rows = 0
+        self.faults: Counter[str] = Counter()
+        self._sums: dict[str, float] = defaultdict(float)
 
-    def count(self, record: Record) -> None:
+    def count(self, outcome: Record, plain: Record) -> None:
         self.rows += 1
-        for index, outcome in enumerate([record["plain"], *record["tried"]]):
-            self._totals[index] += outcome["score"]
+        self._sums["score"] += outcome["score"]
+        if "cost" in outcome:
+            for name in "cost", "repetition", "length":
+                self._sums[name] += outcome[name]
+            self._sums["added"] += outcome["cost"] - plain["cost"]
+            self.faults.update([outcome["fault"]] if outcome["fault"] else ())
+
+    def _mean(self, name: str) -> float | None:
+        return self._sums[name] / self.rows if name in self._sums else None
 
     @property
-    def plain_accuracy(self) -> float | None:
-        return self._totals[0] / self.rows if self.rows else None
+    def accuracy(self) -> float:
+        return self._mean("score") or 0.0
 
     @property
-    def trials(self) -> list[tuple[Setting, float]]:
-        pairs = zip(self._settings, self._totals[1:], strict=True)
-        return [(setting, total / self.rows) for setting, total in pairs] if self.rows else []
+    def added_cost(self) -> float:
+        """Over the plain prompt's, on the same rows."""
+        return self._mean("added") or 0.0
 
     @property
-    def best(self) -> Setting:
-        """The first of equals. Rounding keeps the order of a sum from breaking a tie."""
-        totals = [round(total, 6) for total in self._totals[1:]]
-        return self._settings[totals.index(max(totals))]
+    def costs(self) -> dict[str, Any]:
+        return {name: self._mean(name) for name in ("cost", "repetition", "length")}
+
+    def rank(self, max_cost: float | None) -> tuple[float, ...]:
+        """Higher is better. Rounding keeps the order of a sum from breaking a tie."""
+        excess = 0 if max_cost is None else max(0, self.added_cost - max_cost)
+        return -round(excess, 9), round(self.accuracy, 9), -round(self.added_cost, 9)
+
+
+class Validation:
+    """Each setting's figures on the validation rows."""
+
+    def __init__(self, habit: Habit) -> None:
+        self._habit, self.plain = habit, Figures()
+        self.words: Counter[str] = Counter()
+        """How the plain replies spell the habit."""
+        self.openings: Counter[str] = Counter()
+        """The first words of those that start with it."""
+        self._tried: dict[str, tuple[Setting, Figures]] = {}
+
+    def count(self, record: Record, settings: Sequence[Setting]) -> None:
+        self.plain.count(record["plain"], record["plain"])
+        if record["plain"].get("found"):
+            reply = record["plain"]["answer"]
+            self.words.update(
+                {" ".join(each.lower().split()) for each in self._habit.found_in(reply)}
+            )
+            self.openings.update(self._habit.opening(reply))
+        for setting, outcome in zip(settings, record["tried"], strict=True):
+            entry = self._tried.setdefault(json.dumps(setting), (setting, Figures()))
+            entry[1].count(outcome, record["plain"])
+
+    def __getitem__(self, setting: Setting) -> Figures:
+        return self._tried.get(json.dumps(setting), (setting, Figures()))[1]
+
+    @property
+    def tried(self) -> list[tuple[Setting, Figures]]:
+        return list(self._tried.values())
 
 
 class Comparison:
-    """The scores of the held-out rows: of the plain prompt, and of the chosen setting."""
+    """The held-out rows: of the plain prompt, the chosen setting, and then each rival."""
 
-    def __init__(self) -> None:
-        self._plain, self._chosen = array("d"), array("d")
+    def __init__(self, rivals: Sequence[Contender]) -> None:
+        self._rivals = rivals
+        self.figures = [Figures() for _ in range(2 + len(rivals))]
+        self._scores = [array("d") for _ in self.figures]
         self._examples: dict[bool, list[Record]] = {True: [], False: []}
-
-    @property
-    def rows(self) -> int:
-        return len(self._plain)
+        self.plain_failures: list[Record] = []
+        """A few rows where the plain prompt's answer is a poor one."""
 
     def count(self, record: Record) -> None:
-        plain, chosen = record["plain"]["score"], record["tried"][0]["score"]
-        self._plain.append(plain)
-        self._chosen.append(chosen)
+        outcomes = [record["plain"], *record["tried"], *record.get("rivals", ())]
+        for figures, scores, outcome in zip(self.figures, self._scores, outcomes, strict=True):
+            figures.count(outcome, record["plain"])
+            scores.append(outcome["score"])
+        plain, chosen = outcomes[0]["score"], outcomes[1]["score"]
         if chosen != plain and len(kept := self._examples[chosen > plain]) < _EXAMPLES:
             kept.append(record)
+        if plain < 0.5 and len(self.plain_failures) < _EXAMPLES:
+            self.plain_failures.append(record)
 
-    def outcome(self, choice: Choice) -> Tuning:
-        gains = array("d", (b - a for a, b in zip(self._plain, self._chosen, strict=True)))
-        test = paired_test(gains)
+    def _gains(self, other: Sequence[float]) -> "array[float]":
+        return array("d", (b - a for a, b in zip(other, self._scores[1], strict=True)))
+
+    def _test(self, other: Sequence[float]) -> PairedTest:
+        return paired_test(self._gains(other))
+
+    def outcome(self, best: Setting, validation: Validation, program: Program) -> Tuning:
+        plain, chosen, *others = self.figures
+        gains, test = self._gains(self._scores[0]), self._test(self._scores[0])
+        rivals = []
+        for rival, figures, scores in zip(self._rivals, others, self._scores[2:], strict=True):
+            p, gain_interval = self._test(scores)
+            measured = figures.accuracy, mean_interval(scores), gain_interval, p
+            cost, repetition, length = figures.costs.values()
+            rivals.append(Rival(rival.name, *measured, cost, repetition, length, rival.command))
         return Tuning(
-            best=choice.best,
-            rows=self.rows,
-            accuracy=sum(self._chosen) / self.rows,
-            plain_accuracy=sum(self._plain) / self.rows,
+            best=best,
+            rows=plain.rows,
+            accuracy=chosen.accuracy,
+            plain_accuracy=plain.accuracy,
             p=test.p,
-            interval=mean_interval(self._chosen),
-            plain_interval=mean_interval(self._plain),
+            interval=mean_interval(self._scores[1]),
+            plain_interval=mean_interval(self._scores[0]),
             gain_interval=test.interval,
             fixed=sum(gain > 0 for gain in gains),
             broken=sum(gain < 0 for gain in gains),
             examples=self._examples[True] + self._examples[False],
-            choosing_rows=choice.rows,
-            choosing_plain_accuracy=choice.plain_accuracy,
-            trials=choice.trials,
+            choosing_rows=validation.plain.rows,
+            choosing_plain_accuracy=validation.plain.accuracy if validation.plain.rows else None,
+            trials=[(setting, figures.accuracy) for setting, figures in validation.tried],
+            **chosen.costs,
+            **{f"plain_{name}": value for name, value in plain.costs.items()},
+            rivals=rivals,
+            program=program,
         )

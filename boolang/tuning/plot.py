@@ -1,5 +1,8 @@
-"""Accuracy against the setting, beside the held-out result."""
+"""Accuracy against the setting or against its cost, beside the held-out result."""
 
+import math
+from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +10,11 @@ from ..common.errors import require
 from ..common.files import replacing_bytes
 from .grid import Grid, describe, is_numeric, shown
 from .outcome import Tuning
+from .study import Study
 
 Curves = dict[str, list[float]]
 
-_GREY, _BLUE = "#8a929c", "#2f6fc0"
+_GREY, _BLUE, _ORANGE = "#8a929c", "#2f6fc0", "#d9822b"
 _MOST_CURVES = 10  # as many as there are colours; the best are drawn
 
 
@@ -38,13 +42,60 @@ def plot_tuning(grid: Grid, tuning: Tuning, measure: str, path: Path) -> None:
     else:
         choosing = held_out = figure.subplots()
     sides = [(tuning.plain_accuracy, tuning.plain_interval), (tuning.accuracy, tuning.interval)]
-    for place, ((accuracy, interval), colour) in enumerate(zip(sides, (_GREY, _BLUE), strict=True)):
+    sides += [(rival.accuracy, rival.interval) for rival in tuning.rivals]
+    for place, ((accuracy, interval), colour) in enumerate(zip(sides, _colours(), strict=False)):
         held_out.plot([place] * 2, [100 * end for end in interval], color=colour)
         held_out.plot(place, 100 * accuracy, "o", color=colour)
-    held_out.set_xticks([0, 1], ["plain", "chosen" if grid.axes else "program"])
-    held_out.set(xlim=(-0.6, 1.6), xlabel=f"95% intervals; p = {tuning.p:.2g}")
+    names = ["plain", "chosen" if grid.axes else "program", *(each.name for each in tuning.rivals)]
+    held_out.set_xticks(range(len(names)), names, parse_math=False)
+    held_out.set(xlim=(-0.6, len(names) - 0.4), xlabel=f"95% intervals; p = {tuning.p:.2g}")
     held_out.set_title(f"{tuning.rows:,} {'held-out ' * bool(grid.axes)}rows", fontsize=10)
     choosing.set_ylabel(f"{measure}, %")
+    _save(figure, path)
+
+
+def plot_costs(study: Study, tuning: Tuning, measure: str, path: Path) -> None:
+    """Effect against cost: each setting on the validation rows, and then the held-out sides."""
+    tried = study.validation.tried
+    size = (10 if tried else 5.5, 4)
+    figure = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
+    *others, held_out = figure.subplots(1, 1 + bool(tried), sharey=True, squeeze=False)[0]
+    for panel in others:
+        for setting, figures in tried:
+            is_best, point = setting == tuning.best, (figures.added_cost, 100 * figures.accuracy)
+            panel.plot(*point, "*" if is_best else "o", color=_BLUE, ms=14 if is_best else 5)
+            short = {name: v for name, v in setting.items() if not isinstance(v, str)}
+            if is_best or len(tried) <= _MOST_CURVES:
+                _label(panel, describe(short or setting), point)
+        panel.plot(0, 100 * study.validation.plain.accuracy, "o", color=_GREY)
+        _label(panel, "plain", (0, 100 * study.validation.plain.accuracy))
+        panel.set_title(f"{tuning.choosing_rows:,} validation rows", fontsize=10)
+    names = ["plain", "program", *(rival.name for rival in tuning.rivals)]
+    intervals = [tuning.plain_interval, tuning.interval, *(each.interval for each in tuning.rivals)]
+    sides = zip(names, study.comparison.figures, intervals, _colours(), strict=False)
+    for name, figures, interval, colour in sides:
+        held_out.plot([figures.added_cost] * 2, [100 * end for end in interval], color=colour)
+        held_out.plot(figures.added_cost, 100 * figures.accuracy, "o", color=colour)
+        _label(held_out, name, (figures.added_cost, 100 * figures.accuracy))
+    held_out.set_title(f"{tuning.rows:,} {'held-out ' * bool(tried)}rows", fontsize=10)
+    for panel in figure.axes:
+        panel.set_xlabel("cost over the plain prompt's, in nats a token")
+        panel.margins(x=0.15)
+        if study.search.max_cost is not None and math.isfinite(study.search.max_cost):
+            panel.axvline(study.search.max_cost, ls="--", color=_GREY)
+    figure.axes[0].set_ylabel(f"{measure}, %")
+    _save(figure, path)
+
+
+def _colours() -> Iterator[str]:
+    return chain([_GREY, _BLUE], repeat(_ORANGE))
+
+
+def _label(panel: Any, text: str, point: tuple[float, float]) -> None:
+    panel.annotate(text, point, (5, -11), textcoords="offset points", size=8, parse_math=False)
+
+
+def _save(figure: Any, path: Path) -> None:
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
     with replacing_bytes(path) as file:

@@ -2,32 +2,37 @@
 
 import functools
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from ..batching.plan import BatchPlan
 from ..batching.results import Results, Tally
 from ..batching.runner import Record, check_rows, split_choices
 from ..batching.writing import scratch_file
 from ..bytecode.binding import Params
-from ..bytecode.program import Program, check_program
-from ..common.errors import BoolangError, BoolangWarning, OptionError
-from ..common.options import resolve_options
+from ..bytecode.program import Program
+from ..common.display import brief
+from ..common.errors import BoolangError, OptionError
+from .contenders import Contender, asked, banned, few_shot
 from .examples import Examples
-from .grid import Grid, Setting
-from .metrics import Metric, check_metric
-from .outcome import Choice, Comparison, Tuning
+from .grid import Setting
+from .metrics import Metric
+from .outcome import Comparison, Tuning, Validation
+from .replies import Goal, Habit
+from .saving import header_changes, with_changes
+from .search import GridSearch
+from .suggestions import Suggestions
+from .task import Task, warn
 from .trials import Trials
 
 if TYPE_CHECKING:
     from ..vm import VM
 
 Table = tuple[str, Iterable[object]]  # its name, and its rows
-
-_SAMPLING = {"greedy", "temperature", "top_k", "top_p", "min_p"}
 
 
 def tune(
@@ -42,135 +47,230 @@ def tune(
     metric: str | Metric = "exact",
     grid: Mapping[str, Iterable[Any]] | None = None,
     test: Iterable[Mapping[str, Any]] | None = None,
+    avoid: str | Sequence[str] = (),
+    avoid_regex: str | Sequence[str] = (),
+    avoid_column: str | None = None,
+    want: Mapping[str, str] | str | Sequence[str] | None = None,
+    suggest: bool = False,
+    max_cost: float | None = None,
+    against: Program | Sequence[Program] | Mapping[str, Program] = (),
+    shots: int | None = None,
     **options: Any,
 ) -> Tuning:
     """Choose the best of `grid` on half of the rows, and test it on the rest, or on `test`.
 
     A row's answer is the likeliest text in its column `choices`, or of the texts in `continuation`,
-    or else what the program generates. `metric(answer, gold)` scores it from 0 to 1. `options` are
-    those of `VM.score` or `VM.generate`, and `seed` also divides the rows.
+    or else what the program generates. `metric(answer, gold)` scores it from 0 to 1. With `avoid`
+    and its kin, or `want`, there is no gold, and `suggest` can write the programs to try. `options`
+    are those of `VM.score` or `VM.generate`, and `seed` also divides the rows.
     """
     for table in rows, () if test is None else test:
         check_rows(table)
     column, options = split_choices(choices, options)
-    study = Study(program, params, options, gold, column, continuation, metric, grid)
+    task = Task(
+        program,
+        params,
+        options,
+        gold=gold,
+        choices=column,
+        continuation=continuation,
+        metric=metric,
+        grid=grid,
+        goal=Goal.of(Habit.of(avoid, avoid_regex, avoid_column), want),
+        against=_named(against),
+    )
+    study = Study(task, suggest, max_cost, shots)
     held_out = None if test is None else ("the test rows", test)
     with study.reading(("the rows", rows), held_out) as examples:
         return study.run(lambda: vm, examples)
 
 
+def _named(programs: Any) -> Mapping[str, Program]:
+    if isinstance(programs, Mapping):
+        return programs
+    several = programs if isinstance(programs, list | tuple) else [programs]
+    return {f"rival {number}": program for number, program in enumerate(several, 1)}
+
+
 class Study:
     def __init__(
         self,
-        program: Program,
-        params: Params | None,
-        options: Mapping[str, Any],
-        gold: str,
-        choices: str | None,
-        continuation: str | Sequence[str],
-        metric: str | Metric,
-        grid: Mapping[str, Iterable[Any]] | None,
+        task: Task,
+        suggest: bool = False,
+        max_cost: float | None = None,
+        shots: int | None = None,
     ) -> None:
-        check_program(program)
-        check_metric(metric)
-        if not isinstance(gold, str):
-            raise OptionError(f"gold must be the name of a column, not {gold!r:.60}")
-        self.gold, self.metric, self.grid = gold, metric, Grid(program, grid)
-        first, tried = self.grid.split(self.grid.settings[0])
-        settled = resolve_options(program.header.options, options)
-        self.options = {name: v for name, v in options.items() if v is not None and name != "seed"}
-        """What the program needs, beside its header and a setting, to run as it does here."""
-
-        # The plain prompt is scored in the default way, so the header's way becomes an argument.
-        own = dict(program.header.options)
-        way = {name: own.pop(name) for name in ("rule", "per") if name in own}
-        if not (choices or continuation):
-            way = {}
-            if not _SAMPLING & {*own, *self.options, *tried}:
-                self.options["greedy"] = True
-            if settled.n != 1:
-                raise OptionError("tune judges one answer a row, so n must be 1", hint="give -n 1")
-        self.plan = plan = BatchPlan(
-            replace(program, header=replace(program.header, options=own)),
-            {name: v for name, v in first.items() if name not in program.header.params}
-            | dict(params or {}),
-            way | self.options,
-            continuation=continuation,
-            choices=choices,
-        )
-        plan.seed = settled.seed or 0
-        for name in tried:
-            plan.check_has_effect(name)
-        for values, others in map(self.grid.split, self.grid.settings):
-            plan.check(values, resolve_options(own, plan.options, others))
-        if len(plan.continuation) == 1 and not choices:
-            raise OptionError("one continuation always wins", hint="give one for each label")
-        if gold in program.parameters:
-            _warn(f"the program is shown {gold}, the column of right answers")
+        if max_cost is not None:
+            if not (isinstance(max_cost, Real) and 0 <= max_cost <= math.inf):
+                raise OptionError(f"max-cost must be a number, 0 or more, not {brief(max_cost)}")
+            if not task.goal:
+                raise OptionError("only free replies have a cost", hint="give --avoid or --want")
+        if shots is not None:
+            if type(shots) is not int or shots < 1:
+                raise OptionError(f"shots must be a whole number, 1 or more, not {brief(shots)}")
+            if task.goal:
+                raise OptionError("shots are rows with their gold, and these rows have none")
+        self.task, self._shots = task, shots or 0
+        self.search = (Suggestions if suggest else GridSearch)(task, max_cost)
+        self.validation = Validation(task.goal.habit)
+        self.comparison = Comparison([])
 
     @contextmanager
     def reading(self, table: Table, test: Table | None) -> Iterator[Examples]:
+        task, splits = self.task, self.search.needs_rows or bool(self._shots)
         with scratch_file() as file:
-            examples = Examples(self.plan, self.grid.axes, self.gold, self.metric, file)
-            add = functools.partial(examples.add, seed=self.plan.seed or 0)
-            if self.grid.axes:
+            examples = Examples(task.plans, task.grid.axes, task.gold, task.metric, task.goal, file)
+            add = functools.partial(examples.add, seed=task.plan.seed or 0)
+            if splits:
                 add(table[1], table[0], False if test else None)
             elif test:
-                _warn(f"with nothing to try, only {test[0]} is used")
-            if test or not self.grid.axes:
+                warn(f"with nothing to try, only {test[0]} is used")
+            if test or not splits:
                 name, rows = test or table
                 add(rows, name, True)
-            if len(examples) == 1 and self.grid.axes:
+            if len(examples) == 1 and splits:
                 raise OptionError("one row cannot be split into validation rows and held-out rows")
+            if (count := len(examples.rows[False])) < self._shots:
+                raise OptionError(f"{self._shots} shots need as many validation rows, not {count}")
             if len(set(examples.digests)) < len(examples.digests):
-                _warn("the held-out rows are the validation rows, so the gain will look too large")
+                warn("the held-out rows are the validation rows, so the gain will look too large")
+            self.search.round_sizes(count)  # refuses too few
             yield examples
+
+    def answer_count(self, examples: Examples) -> int:
+        """The most answers that the tuning will ask for."""
+        sizes = self.search.round_sizes(len(examples.rows[False]))
+        goal = self.task.goal
+        rivals = bool(goal) + bool(goal.habit) + bool(self._shots) + len(self.task.against)
+        sizes.append((len(examples.rows[True]), 1 + rivals))
+        return sum(rows * (1 + settings) for rows, settings in sizes)
 
     def run(
         self,
         load: Callable[[], "VM"],
         examples: Examples,
         results: Results | None = None,
-        advance: Callable[[], object] = lambda: None,
+        advance: Callable[[int], object] = lambda answers: None,
     ) -> Tuning:
         """`results` has the rows that are done, and gets the rest. `advance` hears of each."""
-        load, tally = functools.cache(load), Tally()
+        runs = _Runs(self, functools.cache(load), examples, results, advance)
+        validation, numbers, start = self.validation, examples.rows[False], 0
+        sizes = self.search.round_sizes(len(numbers))
+        for (size, _), settings in zip(sizes, self.search.rounds(validation), strict=True):
+            for record in runs.records(False, numbers[start : start + size], settings):
+                validation.count(record, settings)
+            start += size
+        runs.check_some_ran(numbers, validation.plain.rows, "row")
 
-        def records(held_out: bool, settings: Sequence[Setting]) -> Iterator[Record]:
-            done = 0
-            for record in results.in_order() if results else ():
-                if record.get("held_out") == held_out:
-                    done += 1
-                    yield _checked(record, settings)
-            if done == examples.counts[held_out]:
-                return
-            trials = Trials(load(), self.plan, self.grid, settings, self.metric)
-            todo = (each for each in examples.part(held_out) if each.row not in (results or ()))
-            with closing(trials.records(todo)) as new:
-                for record in new:
-                    if results:
-                        results.append(record)
-                    advance()
-                    yield record
-
-        def count(totals: Choice | Comparison, held_out: bool, settings: Sequence[Setting]) -> None:
-            for record in records(held_out, settings):
-                tally.count(record)
-                if "error" not in record:
-                    totals.count(record)
-            if tally.first_error and examples.counts[held_out] and not totals.rows:
-                rows = "held-out row" if held_out else "row"
-                raise BoolangError("no {} can run; in row {}, {}".format(rows, *tally.first_error))
-
-        choice, comparison = Choice(self.grid.settings), Comparison()
-        count(choice, False, self.grid.settings)
-        count(comparison, True, [choice.best])
-        if tally.first_error:
-            lost = f"{tally.errors:,} of {tally.rows:,} rows failed, and count for neither side"
-            _warn("{}; the first is row {}: {}".format(lost, *tally.first_error))
-        for warning in self.grid.edge_warnings(choice.best):
+        best, rivals = self.search.best(validation), self._rivals(examples)
+        self.comparison = comparison = Comparison(rivals)
+        for record in runs.records(True, examples.rows[True], [best], rivals):
+            comparison.count(record)
+        runs.check_some_ran(examples.rows[True], comparison.figures[0].rows, "held-out row")
+        if runs.tally.first_error:
+            lost = f"{runs.tally.errors:,} of {runs.tally.rows:,} rows failed"
+            row, reason = runs.tally.first_error
+            warn(f"{lost}, and count for neither side; the first is row {row}: {reason}")
+        for warning in self.task.grid.edge_warnings(best):
             warnings.warn(warning, stacklevel=3)
-        return comparison.outcome(choice)
+        tuning = comparison.outcome(best, validation, with_changes(*self.saved(best)))
+        self._warn_of_cost(tuning)
+        return tuning
+
+    def saved(
+        self, setting: Setting, model: str | None = None, models: Mapping[str, str] | None = None
+    ) -> tuple[Program, dict[str, Any]]:
+        """The program of a setting, and the header keys that make it run as it was measured."""
+        task, contender = self.task, self.search.contender(setting)
+        program = replace(contender.program, header=task.program.header)
+        tried = {
+            name: value
+            for name, value in contender.options.items()
+            if name in setting or name not in task.plan.options or task.plan.options[name] != value
+        }
+        used = {*program.model_names, *program.judge_names}
+        models = {name: each for name, each in (models or {}).items() if name in used}
+        params = {**task.params, **contender.params}
+        return program, header_changes(program, params, task.options | tried, model, models)
+
+    def _rivals(self, examples: Examples) -> list[Contender]:
+        task = self.task
+        rivals = [asked(task.plan, task.goal, self.validation.words)] if task.goal else []
+        if task.goal.habit:
+            rivals.append(banned(task.plan, task.goal))
+        if self._shots:
+            rivals.append(few_shot(task.plan, task.plain, examples.part(False), self._shots))
+        return rivals + task.against
+
+    def _warn_of_cost(self, tuning: Tuning) -> None:
+        limit, added = self.search.max_cost, self.comparison.figures[1].added_cost
+        if limit is None:
+            return
+        if self.validation[tuning.best].added_cost > limit:
+            warn(f"nothing that was tried costs {limit:g} nats or less, so the cheapest is chosen")
+        elif added > limit:
+            warn(f"on the held-out rows it costs {added:.2f} nats a token, above {limit:g}")
+
+
+class _Runs:
+    """Rows' records: from the results file where it has them, and else from the model."""
+
+    def __init__(
+        self,
+        study: Study,
+        load: Callable[[], "VM"],
+        examples: Examples,
+        results: Results | None,
+        advance: Callable[[int], object],
+    ) -> None:
+        self._study, self._load, self._examples = study, load, examples
+        self._results, self._advance = results, advance
+        self.tally = Tally()
+
+    def records(
+        self,
+        held_out: bool,
+        numbers: Sequence[int],
+        settings: Sequence[Setting],
+        rivals: Sequence[Contender] = (),
+    ) -> Iterator[Record]:
+        """Those of these rows that did not fail."""
+        for record in self._all(held_out, numbers, settings, rivals) if numbers else ():
+            self.tally.count(record)
+            if "error" not in record:
+                yield record
+
+    def _all(
+        self,
+        held_out: bool,
+        numbers: Sequence[int],
+        settings: Sequence[Setting],
+        rivals: Sequence[Contender],
+    ) -> Iterator[Record]:
+        results, span, done = self._results, range(numbers[0], numbers[-1] + 1), 0
+        for record in results.in_order() if results else ():
+            if record.get("held_out") == held_out and record["row"] in span:
+                done += 1
+                yield _checked(record, settings)
+        if done == len(numbers):
+            return
+        tried = [self._study.search.contender(setting) for setting in settings]
+        trials = Trials(self._load(), self._study.task, settings, tried, rivals)
+        part = (each for each in self._examples.part(held_out) if each.row in span)
+        with closing(trials.records(e for e in part if e.row not in (results or ()))) as new:
+            for record in new:
+                if results:
+                    results.append(record)
+                self._advance(1 + len(settings) + len(rivals))
+                yield record
+
+    def check_some_ran(self, numbers: Sequence[int], ran: int, noun: str) -> None:
+        if self.tally.first_error and numbers and not ran:
+            raise BoolangError("no {} can run; in row {}, {}".format(noun, *self.tally.first_error))
+
+
+def answers_in(record: Record) -> int:
+    return 1 + len(record.get("tried", ())) + len(record.get("rivals", ()))
 
 
 def _checked(record: Record, settings: Sequence[Setting]) -> Record:
@@ -179,7 +279,3 @@ def _checked(record: Record, settings: Sequence[Setting]) -> Record:
         message = f"the saved result of row {record['row']} is for another setting"
         raise BoolangError(message, hint="add --overwrite to start again")
     return {field: value for field, value in record.items() if field != "job"}
-
-
-def _warn(message: str) -> None:
-    warnings.warn(BoolangWarning(message), stacklevel=4)

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest, multinomial
 
 from boolang.experiments.statistics import paired_test
-from boolang.tuning.outcome import Choice, Comparison
+from boolang.tuning.outcome import Comparison, Validation
+from boolang.tuning.replies import Habit
 
 
 def tuning_of(pairs):
-    comparison = Comparison()
+    comparison = Comparison([])
     for plain, chosen in pairs:
         comparison.count({"plain": {"score": plain}, "tried": [{"score": chosen}]})
-    return comparison.outcome(Choice([{}]))
+    return comparison.outcome({}, Validation(Habit()), None)
 
 
 def right_or_wrong(fixed, broken, same):
