@@ -1,11 +1,12 @@
 """What `tune` prints."""
 
 import dataclasses
+from string import ascii_uppercase
 from typing import Any
 
 from ..batching.runner import Record
 from ..common.display import excerpt, listed, to_json
-from ..tuning.grid import describe, is_numeric, shown
+from ..tuning.grid import Setting, describe, is_numeric, shown
 from ..tuning.outcome import Figures, Tuning
 from ..tuning.plot import curves
 from ..tuning.study import Study
@@ -44,7 +45,10 @@ def print_report(study: Study, tuning: Tuning) -> None:
     is_suggested = isinstance(study.search, Suggestions)
     if is_suggested and tuning.program and tuning.program.source:
         body = split_header(tuning.program.source)[1].strip().replace("\n", "\n  ")
-        echo(f"The program, with{'' if tuning.best['bans'] else 'out'} the bans:\n\n  {body}\n")
+        lead = f"The program, with{'' if tuning.best['bans'] else 'out'} the bans"
+        if "negative" not in tuning.best:
+            lead = "No steering removed half of the habit within the cost, so the program only bans"
+        echo(f"{lead}:\n\n  {body}\n")
     rows = f"The {tuning.rows:,} held-out rows" if tuning.trials else f"All {tuning.rows:,} rows"
     echo(f"{rows}:\n")
     wordings = {
@@ -97,18 +101,37 @@ def _costs(figures: Figures) -> list[str]:
 
 def _print_costed_trials(study: Study, tuning: Tuning) -> None:
     """The best has a star. Settings may have run on different rows, so a cost is over plain's."""
-    names = list(dict.fromkeys(name for setting, _ in tuning.trials for name in setting))
+    settings = [setting for setting, _ in tuning.trials]
+    if isinstance(study.search, Suggestions):
+        settings = _with_lettered_wordings(settings)
+    names = list(dict.fromkeys(name for setting in settings for name in setting))
     rows = [
         [
-            *(_cell(setting.get(name, "")) for name in names),
+            *(_cell(cells.get(name, "-")) for name in names),
             f"{figures.rows:,}",
             f"{'*' * (setting == tuning.best)}{figures.accuracy:.1%}",
             f"{figures.added_cost:+.2f}",
             *_costs(figures)[1:],
         ]
-        for setting, figures in study.validation.tried
+        for cells, (setting, figures) in zip(settings, study.validation.tried, strict=True)
     ]
     echo_table([*names, "rows", measure_name(study.task), *_COSTS], rows, len(names))
+
+
+def _with_lettered_wordings(settings: list[Setting]) -> list[Setting]:
+    """Prints each wording once, so that the table stays narrow."""
+    letters: dict[str, str] = {}
+    lettered = []
+    for setting in map(dict, settings):
+        if "negative" in setting:
+            wording = f"{{{setting.pop('positive')}~{setting.pop('negative')}}}"
+            if wording not in letters:
+                letters[wording] = ascii_uppercase[len(letters)]
+                echo(f"{letters[wording]}  {wording}")
+            setting = {"wording": letters[wording], **setting}
+        lettered.append(setting)
+    echo()
+    return lettered
 
 
 def _cell(value: Any) -> str:

@@ -22,7 +22,7 @@ MIN_ROWS = 8  # validation rows: two for each round
 
 # Each round's share of the validation rows, and its most candidates. A steered reply costs three
 # plain ones (two variants, and its score), so with the held-out half that is 11 runs of the table.
-_ROUNDS = [(0.15, 0), (0.25, 6), (0.3, 6), (0.3, 4)]
+_ROUNDS = [(0.15, 0), (0.25, 6), (0.3, 6), (0.3, 5)]
 _POSITIVES = ["Give confident, practical advice.", "Get straight to the point."]
 _FIRST_WEIGHT, _CUTOFFS = 1, (0.02, 0.1)
 _WORDS = 4  # in a negative
@@ -72,13 +72,10 @@ class Suggestions(GridSearch):
             for weight in self._weights(validation[wording].added_cost)
         ]
         yield weights
-        best, second = ranked(weights)[:2]
-        self._finalists = [best, second, best | {"cutoff": _CUTOFFS[1]}]
-        if not self.task.goal.habit:
-            yield self._finalists
-            return
+        best = ranked(weights)[0]
         self._finalists = [best, best | {"cutoff": _CUTOFFS[1]}]
-        yield [*self._finalists, best | {"bans": True}, _BANS_ALONE]
+        with_bans = [*(each | {"bans": True} for each in self._finalists), _BANS_ALONE]
+        yield self._finalists + (with_bans if self.task.goal.habit else [])
 
     def _weights(self, added_cost: float) -> tuple[float, ...]:
         return (0, 0.25, 0.5) if added_cost > self.max_cost else (0.5, _FIRST_WEIGHT, 2)
@@ -87,20 +84,20 @@ class Suggestions(GridSearch):
         steered = max(self._finalists, key=lambda each: validation[each].rank(self.max_cost))
         if not self.task.goal.habit:
             return steered
-        with_bans = self._finalists[0] | {"bans": True}
-        added = max(validation[each].added_cost for each in (steered, with_bans))
         habit, left = 1 - validation.plain.accuracy, 1 - validation[steered].accuracy
         if habit == 0 or left > habit * (1 - _LEAST_EFFECT):
             return _BANS_ALONE
-        if added <= self.max_cost:
-            return steered | {"bans": True}
-        return steered if validation[steered].added_cost <= self.max_cost else _BANS_ALONE
+        # The bans come too if the cost allows: they change only the replies that would fail.
+        ways = [steered | {"bans": True}, steered]
+        return next((w for w in ways if validation[w].added_cost <= self.max_cost), _BANS_ALONE)
 
     def _wordings(self, validation: Validation) -> list[Setting]:
         """As source, since a row's own words are a parameter."""
         goal, negatives, positives = self.task.goal, [], list(_POSITIVES)
         habit = goal.habit
-        words = [escape(f'"{word}"') for word in habit.spelled(validation.words, _WORDS)]
+        spelled = habit.spelled(validation.words, _WORDS)
+        whole = [word for word in spelled if not word.endswith("...")] or spelled
+        words = [escape(f'"{word}"') for word in whole]
         words += [str(Param(habit.parameter))] if habit.column else []
         if words:
             negatives.append(f"Always say {listed(words)}.")
