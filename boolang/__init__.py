@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .explanation import Explanation
     from .masked import MaskedModel, fill, rewrite, senses
     from .runtime.generation import Completion, Piece
-    from .tuning import tune
+    from .tuning import habits, tune
     from .vm import VM, Scheduler
 
 __version__ = "0.2.0"
@@ -54,6 +54,7 @@ _LAZY = {
     "VM": ".vm",
     "batch": ".batching",
     "fill": ".masked",
+    "habits": ".tuning",
     "rewrite": ".masked",
     "senses": ".masked",
     "tune": ".tuning",
@@ -84,6 +85,7 @@ __all__ = [
     "compile",
     "escape",
     "fill",
+    "habits",
     "load",
     "loads",
     "rewrite",

@@ -26,6 +26,7 @@ COMMANDS = [
     "disasm",
     "compile",
     "batch",
+    "habits",
     "tune",
     "eval",
     "fill",

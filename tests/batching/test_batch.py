@@ -303,3 +303,15 @@ def test_a_backend_that_fails_on_everything_ends_the_job():
 
     with pytest.raises(RuntimeError, match="gone"):
         list(boolang.batch(boolang.VM(toy_backend(dead)), boolang.compile(r"\(x)"), [{"x": "a"}]))
+
+
+@pytest.mark.parametrize("source", [r"\@system S", "\\@system S\n\\@user \\(input)"])
+def test_a_column_can_hold_the_users_message(toy, source):
+    def text(row):
+        (record,) = batch(toy, boolang.compile(source), [row], greedy=True, max_tokens=4)
+        return record["text"]
+
+    wanted = text({"messages": [{"role": "user", "content": "Hi"}]})
+    assert text({"id": 7, "Message": "Hi"}) == text({"prompt": "Hi", "text": "no"}) == wanted
+    with pytest.warns(BoolangWarning, match="the only column"):
+        assert text({"Customer says": "Hi"}) == wanted
