@@ -34,10 +34,10 @@ FLAGS = {
     "memotrap": [*CHOICES, "--try=p=0,0.5,0.8,0.9,1,1.2,1.5,2,3"],
     "trec": [
         *labels("Abbreviation Description Entity Location Number Person"),
-        *["--try=p=0,0.5,1,1.2,1.4,1.6,1.8,2", "--try=rule=token,whole"],
+        *["--try=p=0,0.5,1,1.2,1.4,1.6,1.8,2", "--try=rule=token,whole", "--shots=4"],
     ],
     "openbookqa": [*CHOICES, "--try=p=0,0.5,1,1.5,2,3,4,6"],
-    "sst2": [*labels("negative positive"), "--try=p=0,0.5,0.7,0.75,0.8,0.85,0.9,1"],
+    "sst2": [*labels("negative positive"), "--try=p=0,0.5,0.7,0.75,0.8,0.85,0.9,1", "--shots=4"],
     "arc_easy": [*CHOICES, "--try=p=0,0.2,0.33,0.5,0.67,0.8,1"],
     "nq_synth": ["--metric=contains", "--try=w=0.5,1,1.5"],
 }
@@ -92,6 +92,7 @@ def main(data: Path, sets: list[str], results: Path, passages: int | None, save:
             ]
         ]
         cells = [name, best, f"{found['rows']:,}", *figures, f"{found['p']:.1g}"]
+        cells += [f"{100 * each['accuracy']:.1f} (p = {each['p']:.1g})" for each in found["rivals"]]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 import boolang
@@ -10,7 +11,6 @@ from ..models import EOS, VOCABULARY, toy_backend
 
 SYSTEM = r"\@system You are a bank."
 SORRY, GLAD, ADVICE = b"Sorry to hear it.", b"Glad to hear it.", b"Try the app again."
-_TURN = [257, *b"assistant\n"]
 
 
 def replies(prompt):
@@ -23,13 +23,13 @@ def replies(prompt):
 
 
 def bot(tokens, replies=replies):
-    tokens = list(tokens)
-    start = max(i for i in range(len(tokens)) if tokens[i : i + len(_TURN)] == _TURN) + len(_TURN)
-    odds, written = torch.full((VOCABULARY,), 1e-9), tokens[start:]
-    for reply, weight in replies(bytes(t for t in tokens[:start] if t < EOS)).items():
-        if [*reply][: len(written)] == written:
+    spelled = bytes(min(token, 255) for token in tokens)
+    prompt, _, written = spelled.rpartition(b"\xffassistant\n")
+    odds = np.full(VOCABULARY, 1e-9, np.float32)
+    for reply, weight in replies(prompt.replace(b"\xff", b"")).items():
+        if reply.startswith(written):
             odds[[*reply, EOS][len(written)]] += weight
-    return odds.log()
+    return torch.from_numpy(np.log(odds))
 
 
 def bot_vm(function=bot, **models):

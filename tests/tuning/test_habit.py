@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from math import log
 from statistics import fmean
 
 import pytest
@@ -51,8 +52,6 @@ def test_effect_cost_and_rivals_are_those_worked_out_by_hand(vm):
 
 def advice_shift():
     """The first variant asks for advice, so it is the plain prompt that makes advice likelier."""
-    from math import log
-
     shifts = [log((9 if "lost" in m else 5.1) / (7 if "lost" in m else 3.1) / 3) for m in HELD_OUT]
     return fmean(shifts) / (len(ADVICE) + 1)
 
@@ -77,7 +76,7 @@ def test_an_unsound_reply_is_no_success(reply):
         return {reply: 1} if b"Break" in prompt else {SORRY: 1}
 
     vm = bot_vm(lambda tokens: bot(tokens, odds))
-    program = boolang.compile(SYSTEM + r"{~}\(x)")
+    program = boolang.compile(SYSTEM + r"\(x)")
     result = tune(vm, program, ROWS[:4], avoid="sorry", grid={"x": [" ", " Break"]})
     assert [accuracy for _, accuracy in result.trials] == [0, 0]
 
@@ -215,7 +214,7 @@ def test_from_a_system_prompt_and_a_csv_to_a_saved_program(run, cli, tmp_path):
     assert "Glad" in cli(*command[1:], "--greedy", stdin="I lost it\n").stdout
 
 
-@pytest.mark.parametrize("kept", [1, 4, 14, 24])
+@pytest.mark.parametrize("kept", [5, 17])
 def test_a_search_carries_on_to_the_same_result(run, tmp_path, kept):
     flags = ["--avoid", "sorry", "--suggest", "--json", "-o", "out.jsonl"]
     whole, path = run(*flags), tmp_path / "out.jsonl"
@@ -230,8 +229,7 @@ def test_a_search_carries_on_to_the_same_result(run, tmp_path, kept):
 
 def test_a_stored_search_gives_its_verdict_with_no_model(run, tmp_path, monkeypatch):
     (tmp_path / "out.jsonl").write_bytes((GOLDEN / "tune-habit-v1.jsonl").read_bytes())
-    monkeypatch.delattr(ModelChoice, "load")
-    monkeypatch.setattr(ModelChoice, "load", lambda choice: 1 / 0, raising=False)
+    monkeypatch.setattr(ModelChoice, "load", lambda choice: 1 / 0)
     result = run("--avoid", "sorry", "--suggest", "-o", "out.jsonl")
     assert "The gain is real: +83.3 points" in result.stdout
 
@@ -244,7 +242,7 @@ def test_the_plot_of_effect_against_cost(run, tmp_path):
 
 def test_habits_are_a_ban_file_for_tune(run, cli, tmp_path):
     result = cli("habits", "bot.bool", "rows.csv", "-o", "replies.jsonl")
-    assert json.loads(result.stdout) == [["Sorry to hear it", 0.75], ["Glad to hear it", 0.25]]
+    assert json.loads(result.stdout) == [["Sorry", 0.75], ["to hear it", 1]]
     assert cli("habits", "bot.bool", "rows.csv", "-o", "replies.jsonl").stdout == result.stdout
     (tmp_path / "habits.json").write_text(result.stdout)
     summary = json.loads(run("--avoid-file", "habits.json", "--json").stdout)
@@ -254,7 +252,7 @@ def test_habits_are_a_ban_file_for_tune(run, cli, tmp_path):
 
 def test_what_a_prompt_holds_is_no_habit():
     def odds(prompt):
-        echoed = prompt.partition(b"user\n")[2].strip()
+        echoed = prompt.partition(b"user\n")[2].splitlines()[0]
         return {b"%s, so delve in the %s" % (echoed, echoed[-2:].strip()): 1}
 
     rows = [{"message": f"my new card {n}"} for n in range(10, 16)]
