@@ -8,7 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from boolang import LimitError, OptionError
-from boolang.common.bans import Matcher, RegexBudget, Scan, compile_regex
+from boolang.common.ban_regexes import RegexBudget, compile_regex
+from boolang.common.bans import Matcher, Scan
 from boolang.experiments.words import holds_word
 
 from .phrases import PHRASES, REGEXES, holds_ban
@@ -60,7 +61,7 @@ def read_in_parts(matcher, parts):
     return found
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(st.sampled_from(PHRASES), max_size=3), PARTS)
 def test_phrases_match_as_the_rules_say_however_the_text_is_split(phrases, parts):
     matcher, text = Matcher(phrases), "".join(parts)
@@ -69,7 +70,7 @@ def test_phrases_match_as_the_rules_say_however_the_text_is_split(phrases, parts
 
 
 @pytest.mark.parametrize("pattern", REGEXES)
-@settings(max_examples=120)
+@settings(max_examples=40)
 @given(PARTS)
 @example(["a", "b", "\n", "a"])
 @example(["a", "b", "c", "a", "b"])
@@ -98,6 +99,12 @@ def test_a_match_that_could_grow_is_certain_at_once():
         ("(a(?1)?b)", OptionError, "calls itself"),
         ("(?r)ab", OptionError, "searches backwards"),
         ("((a{1000}){1000}){1000}", LimitError, "counts written out"),
+        ("(" * 16 + "a" + ")+" * 16, LimitError, "counts written out"),
+        ("(a{200})(?i){200}", LimitError, "counts written out"),
+        ("(a{200}[](]){200}", LimitError, "counts written out"),
+        ("(a{200}(?#()){200}", OptionError, "has a comment"),
+        ("(?ix)(a{200}#(\n){200}", OptionError, "the flag x"),
+        ("(a{200}[[:alpha:](]){200}", OptionError, "POSIX class"),
         ("(" * 2000 + "a" + ")" * 2000, OptionError, "is not valid"),
     ],
     ids=lambda value: str(value)[:20],

@@ -4,20 +4,16 @@ Phrases are walked through a trie, so a check takes the same time however many t
 """
 
 import json
-import math
 import re
-import time
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import regex
 
-from .display import excerpt
-from .errors import LimitError, OptionError
-from .limits import MAX_REGEX_MATCH, MAX_REGEX_SECONDS, MAX_REGEX_SIZE
+from .ban_regexes import RegexBudget, certain_matches, compile_regex
 
 _APOSTROPHES, _QUOTES = "'’‘‚‛ʼʻ′＇", '"“”„‟″«»＂'
 _SPELLINGS = str.maketrans(
@@ -38,16 +34,6 @@ _ESCAPE = re.compile(
     rf'\\["\\/bfnrt]|\\u{_HIGH}{_HEX}{{2}}\\u{_HEX}{{4}}|\\u(?!{_HIGH}){_HEX}{{4}}'
 )
 _PART_OF_ESCAPE = re.compile(rf"(?:\\u{_HIGH}{_HEX}{{2}})?(?:\\(?:u{_HEX}{{0,3}})?)?")
-
-_REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\s*(\d[\d\s]*)[\d\s,]*\}|.", re.DOTALL)
-_RECURSION = re.compile(r"\(\?(?:R|[-+]?\d|&|P[>&])")
-# A match that more text could undo waits for this many characters. `$` matches before a last \n.
-_WAITS = (
-    (32, re.compile(r"\(\?[!>(*]|[+*?}]\+")),
-    (2, re.compile(r"\$")),
-    (1, re.compile(r"\\[bBMXZz]")),
-)
-_SECONDS_A_TOKEN, _SECONDS_A_SEARCH = 0.005, 0.00005  # what the regexes may take on average
 
 
 class Match(NamedTuple):
@@ -85,38 +71,6 @@ class Scan(NamedTuple):
     def unfinished_words(self) -> list[Match]:
         """The words that match if the text ends here."""
         return [Match(start, self.length, node.word) for node, start in self.partial if node.word]
-
-
-class RegexBudget:
-    """The time left for one job's searches, so that neither one slow search nor many stall it."""
-
-    def __init__(self) -> None:
-        self._seconds = MAX_REGEX_SECONDS
-
-    def refill(self) -> None:
-        self._seconds = min(self._seconds + _SECONDS_A_TOKEN, MAX_REGEX_SECONDS)
-
-    def search(self, pattern: Any, text: str, start: int, partial: bool = False) -> Any:
-        began = time.thread_time()
-        try:
-            found = pattern.search(text, start, partial=partial, timeout=MAX_REGEX_SECONDS)
-            self._seconds += _SECONDS_A_SEARCH - (time.thread_time() - began)
-            if self._seconds >= 0:
-                return found
-        except (TimeoutError, MemoryError):
-            pass
-        hint = r"avoid a repetition inside a repetition, as in (\w+\s*)+"
-        raise LimitError(
-            f"the regex {excerpt(pattern.pattern)} takes too long to search", hint=hint
-        )
-
-    def search_text(self, pattern: Any, text: str, start: int, partial: bool = False) -> Any:
-        """The first match that is not empty."""
-        while start < len(text) and (found := self.search(pattern, text, start, partial)):
-            if found.end() > found.start():
-                return found
-            start = found.end() + 1
-        return None
 
 
 class Matcher:
@@ -166,7 +120,9 @@ class Matcher:
             text, starts = scan.text + text, []
             before = scan.regex_starts or (0,) * len(self._regexes)
             for pattern, start in zip(self._regexes, before, strict=True):
-                starts.append(_read_regex(pattern, text, start, is_last, budget, matches))
+                spans, start = certain_matches(pattern, text, start, is_last, budget)
+                matches += [Match(*span, pattern.pattern, True) for span in spans]
+                starts.append(start)
             scan = scan._replace(text=text, regex_starts=tuple(starts))
         return scan, sorted(matches)
 
@@ -268,60 +224,3 @@ def _source_offsets(text: str) -> list[int]:
             offsets += accumulate([start, *[1] * (len(decoded) - 1)])
             start = index - len(scan.escape)
     return [*offsets, len(text)]
-
-
-@lru_cache(maxsize=256)
-def compile_regex(pattern: str) -> Any:
-    name = f"the regex {excerpt(pattern)}"
-    if _RECURSION.search(pattern):
-        raise OptionError(f"{name} calls itself, which a ban cannot do")
-    if _expanded_size(pattern) > MAX_REGEX_SIZE:
-        message = f"{name} is longer than {MAX_REGEX_SIZE:,} characters with its counts written out"
-        raise LimitError(message, hint="use lower counts, or + and *")
-    try:
-        compiled = regex.compile(pattern)
-    except (regex.error, RecursionError, ValueError, OverflowError, KeyError) as error:
-        raise OptionError(f"{name} is not valid: {error}") from None
-    if compiled.flags & regex.REVERSE:
-        raise OptionError(f"{name} searches backwards, which a ban cannot do")
-    if RegexBudget().search(compiled, "", 0):
-        raise OptionError(f"{name} matches an empty text, so nothing could be written")
-    return compiled
-
-
-def _expanded_size(pattern: str) -> float:
-    """The regex library writes `x{n}` out n times, which could take any amount of memory."""
-    groups: list[list[float]] = [[]]
-    for part in _REGEX_PART.finditer(pattern):
-        if part[0] == "(":
-            groups.append([])
-        elif part[0] == ")" and len(groups) > 1:
-            size = sum(groups.pop())
-            groups[-1].append(size)
-        elif part[1] and groups[-1]:
-            groups[-1][-1] *= max(1, float("".join(part[1].split())))
-        elif not part[0].isspace():
-            groups[-1].append(1)
-    return math.fsum(map(sum, groups))
-
-
-@lru_cache(maxsize=4096)
-def _wait(pattern: str) -> int:
-    return next((count for count, mark in _WAITS if mark.search(pattern)), 0)
-
-
-def _read_regex(
-    pattern: Any, text: str, start: int, is_last: bool, budget: RegexBudget, matches: list[Match]
-) -> int:
-    """Add the matches that more text cannot undo. Returns where the next search must start."""
-    certain_end = len(text) - _wait(pattern.pattern)
-    while found := budget.search_text(pattern, text, start, partial=not is_last):
-        is_at_limit = len(text) - found.start() > MAX_REGEX_MATCH
-        if found.partial and not is_at_limit:
-            return found.start()
-        if not found.partial:
-            if not (is_last or is_at_limit or found.end() <= certain_end):
-                return start  # a match that starts earlier may still complete
-            matches.append(Match(*found.span(), pattern.pattern, True))
-        start = found.start() + 1 if found.partial else found.end()
-    return len(text)

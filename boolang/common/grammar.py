@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .bans import compile_regex
+from .ban_regexes import compile_regex
 from .errors import LimitError, OptionError
 from .limits import MAX_CONSTRAINT_BYTES, MIB, byte_size
 from .options import CONSTRAINTS, Options, about_option, flag_name

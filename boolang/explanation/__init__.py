@@ -15,6 +15,7 @@ from .table import Column, columns
 
 __all__ = ["Explanation", "OpRecord", "Shift", "TakenBack", "TokenRecord"]
 
+_MOST_LISTED = 20  # entries of an option, such as the bans of a file
 _LONGEST_SHORT_VARIANT = 60  # characters; the page's list may cut a longer one
 
 
@@ -84,7 +85,9 @@ class Explanation(Sequence[TokenRecord]):
             yield "model", self.model
         yield from ((f"with {name}", model) for name, model in self.models.items())
         for name, value in self.options.items():
-            yield flag_name(name), to_json(value)
+            rest = len(value) - _MOST_LISTED if isinstance(value, list | tuple) else 0
+            text = f"{to_json(value[:_MOST_LISTED])} and {rest:,} more" if rest > 0 else None
+            yield flag_name(name), text or to_json(value)
         yield from ((f"\\({name})", excerpt(value)) for name, value in self.params.items())
 
     def _render(self, whole_page: bool) -> str:

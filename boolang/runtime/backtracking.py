@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..common.bans import Match, RegexBudget, Scan, matcher_for
+from ..common.ban_regexes import RegexBudget
+from ..common.bans import Match, Scan, matcher_for
 from ..common.display import excerpt
 from ..common.errors import LimitError, notes
 from ..common.grammar import forced_texts

@@ -13,6 +13,7 @@ from ..common.header import BAN_FILE, Header
 from ..common.limits import MAX_HEADER_MARKS, MAX_NESTING, MAX_SOURCE_BYTES
 from ..common.options import flag_name
 
+_BESIDE = "keep the file beside the program, or in a folder below it"
 OPENING = re.compile(r"\s*+(\+\+\+)[ \t]*+(?:\r?\n|\Z)")
 CLOSING = re.compile(r"^[ \t]*+\+\+\+[ \t]*+(?:\r?\n|\Z)", re.MULTILINE)
 _QUOTED = "|".join(
@@ -73,10 +74,12 @@ def _read_bans(names: object, folder: Path | None) -> list[str]:
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, str):
             raise OptionError(f"{BAN_FILE} must be a path in quotes, or a list of them")
-        path = os.path.join(folder, os.path.expanduser(name))
+        path = os.path.join(folder, name)
         if not os.path.isfile(path):  # a pipe or a device could keep the load waiting
-            hint = "a relative path starts at the program's folder"
-            raise OptionError(f"there is no file {path:.200}", hint=hint)
+            raise OptionError(f"there is no file {path:.200}", hint=_BESIDE)
+        # The bans go into bytecode and explanations, so a stranger's program could leak a file.
+        if not Path(path).resolve().is_relative_to(folder.resolve()):
+            raise OptionError(f"{name:.200} is outside the program's folder", hint=_BESIDE)
         with open_file(path) as stream:
             bans += parse_bans(decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path), path)
     return bans

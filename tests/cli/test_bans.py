@@ -143,9 +143,10 @@ def test_the_note_about_backtrack_comes_once_and_after_the_line(cli, use_vm):
 
 
 def test_a_header_names_files_beside_its_own(cli):
-    os.mkdir("folder")
+    os.makedirs("folder/lists")
     saved('["pink"]', "folder/pink.json")
-    source = '+++\nban-file = ["pink.json", "../blue.txt"]\nban = "red"\n+++\n>'
+    saved("blue", "folder/lists/blue.txt")
+    source = '+++\nban-file = ["pink.json", "lists/blue.txt"]\nban = "red"\n+++\n>'
     assert cli("run", saved(source, "folder/p.bool"), "--greedy").stdout == "green\n"
     bans = boolang.loads(boolang.load("folder/p.bool").dumps()).header.options["ban"]
     assert bans == ("red", "pink", "blue")
@@ -173,6 +174,14 @@ def test_a_header_that_names_a_bad_file(cli, value, words):
     saved("words", "f.json")
     result = cli("disasm", saved(f"+++\nban-file = {value}\n+++\n", "p.bool"))
     assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_header_reads_nothing_outside_its_folder():
+    os.mkdir("folder")
+    os.symlink("../blue.txt", "folder/link.txt")
+    for name in ("../blue.txt", os.path.abspath("blue.txt"), "link.txt"):
+        with pytest.raises(boolang.CompileError, match="outside the program's folder"):
+            boolang.load(saved(f"+++\nban-file = '{name}'\n+++\n", "folder/p.bool"))
 
 
 def test_source_that_is_no_file_reads_none(cli):

@@ -212,7 +212,9 @@ def test_a_slow_regex_ends_its_own_job():
 
 def test_so_do_many_searches_that_are_each_quick_enough(monkeypatch):
     clock = itertools.count(step=0.001)  # so each search takes a millisecond
-    monkeypatch.setattr("boolang.common.bans.time", SimpleNamespace(thread_time=clock.__next__))
+    monkeypatch.setattr(
+        "boolang.common.ban_regexes.time", SimpleNamespace(thread_time=clock.__next__)
+    )
     vm, patterns = scripted_vm("a" * 50), [f"b{n}" for n in range(32)]
     assert vm.generate(compile(""), ban_regex=patterns[:4])[0].text == "a" * 50
     with pytest.raises(LimitError, match="takes too long to search"):
