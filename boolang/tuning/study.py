@@ -190,7 +190,10 @@ class Study:
         }
         used = {*program.model_names, *program.judge_names}
         models = {name: each for name, each in (models or {}).items() if name in used}
-        params = {**task.params, **contender.params}
+        params = {
+            name: value if type(value) in (str, int, float) else task.plan.defaults.get(name)
+            for name, value in {**task.params, **contender.params}.items()
+        }
         return program, header_changes(program, params, task.options | tried, model, models)
 
     def _rivals(self, examples: Examples) -> list[Contender]:

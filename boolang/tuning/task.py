@@ -46,7 +46,7 @@ class Task:
         if goal and (choices or continuation or gold != "gold" or metric != "exact"):
             message = "avoid and want judge free replies, which have no gold, choices or metric"
             raise OptionError(message, hint="give one kind of task")
-        self.program = program = for_messages(program)
+        self.program = program = for_messages(program, options) if goal else program
         self.params, self.gold, self.metric = dict(params or {}), gold, metric
         self.grid = Grid(program, grid)
         first, tried = self.grid.split(self.grid.settings[0])
@@ -100,7 +100,7 @@ class Task:
     def _rival(self, name: str, program: Program, given: Mapping[str, Any]) -> Contender:
         """It samples as the program does, and for as long, unless its own header says how."""
         check_program(program)
-        program, plan = for_messages(program), self.plan
+        program, plan = for_messages(program, given) if self.goal else program, self.plan
         if program.header.model not in (None, plan.program.header.model):
             warn(f"{name} names the model {program.header.model}, but runs on the program's")
         ours, theirs = {**plan.program.header.options, **self.options}, program.header.options
@@ -118,9 +118,9 @@ class Task:
         return Contender(program, options, table=len(self.plans) - 1, name=name, command=command)
 
 
-def for_messages(program: Program) -> Program:
+def for_messages(program: Program, options: Mapping[str, Any]) -> Program:
     """Text alone would be the same for every row, so it is taken for a system prompt."""
-    if not is_bare_system_message(program):
+    if options.get("chat") or not is_bare_system_message(program):
         return program
     hint = "start it with \\@system, and this is not said again"
     warnings.warn(
