@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .backends.gguf.backend import LlamaCppBackend
     from .backends.hf.backend import TransformersBackend
     from .backends.tokenizer import Tokenizer
+    from .baking import bake
     from .batching import batch
     from .explanation import Explanation
     from .masked import MaskedModel, fill, rewrite, senses
@@ -52,6 +53,7 @@ _LAZY = {
     "Tokenizer": ".backends.tokenizer",
     "TransformersBackend": ".backends.hf.backend",
     "VM": ".vm",
+    "bake": ".baking",
     "batch": ".batching",
     "fill": ".masked",
     "habits": ".tuning",
@@ -81,6 +83,7 @@ __all__ = [
     "Scheduler",
     "Tokenizer",
     "TransformersBackend",
+    "bake",
     "batch",
     "compile",
     "escape",

@@ -28,6 +28,7 @@ COMMANDS = [
     "batch",
     "habits",
     "tune",
+    "bake",
     "eval",
     "fill",
     "rewrite",

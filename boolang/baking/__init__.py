@@ -1,0 +1,5 @@
+"""Distilling a program into a LoRA adapter. See docs/deploying.md."""
+
+from .pipeline import bake
+
+__all__ = ["bake"]
