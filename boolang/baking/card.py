@@ -35,7 +35,7 @@ def description(plan: BakePlan, columns: Collection[str], base: str) -> dict[str
     fixed = {name: value for name, value in plan.teacher.defaults.items() if name not in columns}
     return {
         "base_model": base,
-        "program": program.source or program.disassemble(),
+        "program": (program.source or program.disassemble()).rstrip("\n"),
         "params": fixed,
         "options": plan.baked_options,
         "prompt": plan.messages(columns),
@@ -43,7 +43,7 @@ def description(plan: BakePlan, columns: Collection[str], base: str) -> dict[str
         "start_token": formats.get("start_token"),
         "sampler": plan.sampler,
         "training": asdict(plan.training) | {"alpha": plan.training.alpha},
-        "habit": asdict(plan.habit),
+        "habit": {name: getattr(plan.habit, name) for name in ("phrases", "regexes", "column")},
     }
 
 
@@ -120,8 +120,15 @@ def _system_message(prompt: Sequence[Mapping[str, Any]]) -> str | None:
     return prompt[0]["content"] if is_fixed else None
 
 
+def _is_one_column(message: Mapping[str, Any]) -> bool:
+    return message["varies"] and bool(re.fullmatch(r"\\\(\w+\)", message["content"]))
+
+
 def _about_prompt(entries: Mapping[str, Any]) -> list[str]:
-    prompt, roles = entries["prompt"], [message["role"] for message in entries["prompt"]]
+    prompt = list(entries["prompt"])
+    if prompt and prompt[-1]["role"] == "user" and _is_one_column(prompt[-1]):
+        prompt.pop()
+    roles = [message["role"] for message in prompt]
     if roles == [None]:
         parts = ["Send this text, with no chat template:", _fenced(prompt[0]["content"])]
     else:

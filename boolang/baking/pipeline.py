@@ -135,19 +135,16 @@ class Bake:
             if not self._is_trained():
                 self._train(student)
             has_gguf = self._export(student)
-            if folder.manifest.get("measure") == measure:
+            if is_current := folder.manifest.get("measure") == measure:
                 baking = Baking.from_figures(folder.manifest["results"])
             else:
                 baking = self._measure(student)
             if merge and not (folder.path / MERGED).exists():
                 self._merge(student)
+                is_current = False
             entries = card.description(self._plan, self._rows.columns, self._source.name)
             entries |= {"measure": measure, "results": baking.figures()}
-            if (
-                folder.manifest.get("measure") != measure
-                or not (folder.path / CARD).exists()
-                or merge
-            ):
+            if not (is_current and (folder.path / CARD).exists()):  # the user may have edited it
                 write_file(folder.path / CARD, card.card(entries, baking, folder.path, has_gguf))
             if has_gguf and not (folder.path / MODELFILE).exists():
                 write_file(folder.path / MODELFILE, card.modelfile(entries))

@@ -90,9 +90,8 @@ class Baking:
 
     @classmethod
     def from_figures(cls, figures: Mapping[str, Any]) -> "Baking":
-        plain, steered, baked = (Side(**figures[name]) for name in SIDES)
-        counts = (figures[name] for name in ("rows", "replies", "training_rows"))
-        return cls(*counts, plain=plain, steered=steered, baked=baked, p=figures["p"])  # type: ignore[misc]
+        values = {name: figures[name] for name in ("rows", "replies", "training_rows", "p")}
+        return cls(**values, **{name: Side(**figures[name]) for name in SIDES})  # type: ignore[arg-type]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows, for people."""

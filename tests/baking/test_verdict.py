@@ -1,0 +1,46 @@
+import pytest
+
+from boolang.baking.rows import Row
+from boolang.baking.verdict import Baking, Side, judge
+from boolang.batching.plan import Filling
+from boolang.tuning.replies import Habit
+
+
+def test_the_habit_is_counted_in_each_sides_replies_with_a_rows_own_words():
+    texts = {
+        "plain": ["We are sorry", "Fine by me", "I apologise now", "Acme is closed"],
+        "steered": ["Call us", "Call us", "Call us", "Call Acme's rival"],
+        "baked": ["Call us", "", "Call us", "Call us"],
+    }
+    filling = Filling({}, [{"role": "user", "content": "Help"}])
+    rows = [Row(n, filling, filling, ["acme"] * (n == 3), b"") for n in range(4)]
+    replies = {
+        side: {n: [{"text": text, "tokens": [0] * 5, "cost": n}] for n, text in enumerate(each)}
+        for side, each in texts.items()
+    }
+    baking = judge(rows, replies, {"plain": 0.4, "baked": 0.1}, Habit.of(["sorry", "apolog*"]), 9)
+    assert (baking.plain, baking.baked) == (Side(0.75, 1, 1.5, 0.4), Side(0, 0.75, 1.5, 0.1))
+    assert (baking.steered.habit, baking.kept, baking.p) == (0.25, 1.5, 0.25)
+    assert baking.learnt == pytest.approx(0.75)
+    assert [example["row"] for example in baking.examples] == [0, 2, 3]
+    assert Baking.from_figures(baking.figures()).figures() == baking.figures()
+
+
+@pytest.mark.parametrize(
+    "habits, divergences, sound, p, said",
+    [
+        ((0.5, 0, 0.05), (0.4, 0.1), 1, 0.001, "The adapter keeps 90% of the program's effect"),
+        ((0.5, 0, 0.05), (0.4, 0.1), 1, 0.25, "could be chance (p = 0.25)"),
+        ((0.5, 0, 0.4), (0.4, 0.1), 1, 0.01, "learnt little: it keeps 20%"),
+        ((0.5, 0, 0.6), (0.4, 0.1), 1, 1, "learnt little: it keeps 0%"),
+        ((0.5, 0, 0), (0.4, 0.1), 0.5, 0.001, "It does harm: 50% of its replies"),
+        ((0.1, 0.1, 0), (0.4, 0.1), 1, 1, "The program itself does not lessen the habit"),
+        ((None,) * 3, (0.4, 0.1), 1, None, "The adapter closes 75%"),
+        ((None,) * 3, (0.4, 0.38), 1, None, "learnt little: it closes 5%"),
+        ((None,) * 3, (0, 0.01), 1, None, "There was little to learn"),
+    ],
+)
+def test_the_verdict_says_what_the_figures_show(habits, divergences, sound, p, said):
+    plain, steered = Side(habits[0], 1, 1, divergences[0]), Side(habits[1], 1, 1, 0)
+    baked = Side(habits[2], sound, 1, divergences[1])
+    assert said in Baking(20, 20, 80, plain, steered, baked, p).verdict
