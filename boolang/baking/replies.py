@@ -41,7 +41,7 @@ class Writer:
             return [job]
 
         def result(row: Row, jobs: Sequence["GenerationJob"]) -> Record:
-            replies = [reply | {"targets": []} for reply in _replies(jobs[0])]
+            replies: list[Record] = [reply | {"targets": []} for reply in _replies(jobs[0])]
             for piece in jobs[0].take_pieces():
                 if target := piece._target:
                     shares = [round(share, 6) for share in target.probabilities]

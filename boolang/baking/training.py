@@ -103,8 +103,8 @@ class Trainer:
             raise ModelError(f"training diverged at step {self.done + 1}", hint=hint)
         rising = (self.done + 1) / max(1, _WARM_UP_SHARE * self.steps)
         falling = (self.steps - self.done) / max(1, (1 - _WARM_UP_SHARE) * self.steps)
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._training.learning_rate * min(rising, falling, 1)
+        for settings in self._optimizer.param_groups:
+            settings["lr"] = self._training.learning_rate * min(rising, falling, 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return divergence

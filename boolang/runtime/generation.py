@@ -152,7 +152,8 @@ class _Sample(Task):
         self._rows: dict[View, Row] = {}
         self._transcript = _transcript(prompt)
         self._constraint = job._constraint and job._constraint.copy()
-        self._backtracker = job._bans and Backtracker(job._bans, self._transcript, self._constraint)
+        bans = job._bans
+        self._backtracker = Backtracker(bans, self._transcript, self._constraint) if bans else None
         self._held: deque[Piece] = deque()  # those that a ban could still take back
         self._speculator = None
         if job._speculates:
