@@ -1,22 +1,19 @@
-"""What the folder says of itself: the card, and Ollama's Modelfile. Neither quotes a row."""
+"""The card: what the folder says of itself. It quotes no row."""
 
 import json
 import os
 import re
 import shlex
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import BoolangWarning
 from ..common.options import flag_name
-from .folder import GGUF, MANIFEST, MERGED
+from .folder import BASE_GGUF, GGUF, MANIFEST, MERGED
 from .plan import BakePlan
 from .verdict import Baking
 
-_BASE_GGUF = "base.gguf"
 _VLLM_RANKS = (
     16,
     32,
@@ -45,31 +42,6 @@ def description(plan: BakePlan, columns: Collection[str], base: str) -> dict[str
         "training": asdict(plan.training) | {"alpha": plan.training.alpha},
         "habit": {name: getattr(plan.habit, name) for name in ("phrases", "regexes", "column")},
     }
-
-
-def modelfile(entries: Mapping[str, Any]) -> str:
-    sampler, prompt = entries["sampler"], entries["prompt"]
-    lines = [
-        f"# {_BASE_GGUF} is {entries['base_model']} as GGUF: see README.md.",
-        f"FROM ./{_BASE_GGUF}",
-        f"ADAPTER ./{GGUF}",
-        f"PARAMETER temperature {0 if sampler['greedy'] else sampler['temperature']}",
-        *(f"PARAMETER {name} {sampler[name]}" for name in ("top_k", "top_p", "min_p")),
-        "PARAMETER repeat_penalty 1",
-    ]
-    texts = [("PARAMETER stop", stop) for stop in sampler["stop"]]
-    if prompt and prompt[0]["role"] is None:
-        texts.append(("TEMPLATE", "{{ .Prompt }}"))
-    elif (system := _system_message(prompt)) is not None:
-        texts.append(("SYSTEM", system))
-    for keyword, text in texts:
-        if '"""' in text or text.endswith('"'):  # the format has no escapes
-            message = f"a Modelfile cannot quote this {keyword.split()[-1].lower()} text"
-            hint = "it is left out, so send it with each request to Ollama"
-            warnings.warn(BoolangWarning(message, hint=hint), stacklevel=1)
-        else:
-            lines.append(f'{keyword} """{text}"""')
-    return "\n".join(lines) + "\n"
 
 
 def card(entries: Mapping[str, Any], baking: Baking, folder: Path, has_gguf: bool) -> str:
@@ -112,12 +84,6 @@ def card(entries: Mapping[str, Any], baking: Baking, folder: Path, has_gguf: boo
         f"`{MANIFEST}` has all of this in full.",
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _system_message(prompt: Sequence[Mapping[str, Any]]) -> str | None:
-    """None if there is none, or if a column fills part of it."""
-    is_fixed = prompt and prompt[0]["role"] == "system" and not prompt[0]["varies"]
-    return prompt[0]["content"] if is_fixed else None
 
 
 def _is_one_column(message: Mapping[str, Any]) -> bool:
@@ -171,13 +137,16 @@ def _commands(entries: Mapping[str, Any], name: str, has_gguf: bool, is_merged: 
     if has_gguf:
         source = quoted if os.path.isabs(base) else f'"$(hf download --quiet {quoted})"'
         parts += [
-            f"llama.cpp and Ollama need the base model as `{_BASE_GGUF}`. Copy a GGUF file of it "
+            f"llama.cpp and Ollama need the base model as `{BASE_GGUF}`. Copy a GGUF file of it "
             "here, or make one with the script in llama.cpp's source:",
-            _fenced(f"python convert_hf_to_gguf.py {source} --outfile {_BASE_GGUF}", "sh"),
+            _fenced(f"python convert_hf_to_gguf.py {source} --outfile {BASE_GGUF}", "sh"),
             "llama.cpp:",
-            _fenced(f"llama-server -m {_BASE_GGUF} --lora {GGUF}", "sh"),
+            _fenced(f"llama-server -m {BASE_GGUF} --lora {GGUF}", "sh"),
             "Ollama:",
             _fenced(f"ollama create {name} -f Modelfile\nollama run {name}", "sh"),
+            "For some families, such as Qwen3, Ollama answers that LoRAs are not implemented. Then "
+            f"bake with `--merge`, convert `{MERGED}/` to `{BASE_GGUF}` in place of the base "
+            "model, and delete the Modelfile's `ADAPTER` line.",
         ]
     else:
         parts.append(

@@ -16,6 +16,7 @@ VERSION = 1
 MANIFEST, CARD, MODELFILE = "bake.json", "README.md", "Modelfile"
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 GGUF, MERGED = "adapter.gguf", "merged"
+BASE_GGUF = "base.gguf"  # the user puts it there
 WORK = "unfinished"  # it holds rows, as tokens and as replies, so it goes when the bake ends
 
 _LOCK = ".bake.lock"

@@ -20,6 +20,7 @@ from ..common.files import FilePath, write_file, writing
 from ..tuning.replies import Habit
 from . import card
 from .folder import CARD, GGUF, MERGED, MODELFILE, PEFT_FILES, Folder
+from .modelfile import modelfile
 from .plan import BakePlan, Training
 from .replies import Writer
 from .rows import MIN_ROWS, Row, Rows
@@ -147,7 +148,7 @@ class Bake:
             if not (is_current and (folder.path / CARD).exists()):  # the user may have edited it
                 write_file(folder.path / CARD, card.card(entries, baking, folder.path, has_gguf))
             if has_gguf and not (folder.path / MODELFILE).exists():
-                write_file(folder.path / MODELFILE, card.modelfile(entries))
+                write_file(folder.path / MODELFILE, modelfile(entries, student.tokenizer()))
             folder.update(**entries)
             folder.clear_work()
         return baking

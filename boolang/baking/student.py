@@ -109,8 +109,10 @@ class Student:
         peft = require("peft", "bake")
         model = peft.PeftModel.from_pretrained(self._base(), adapter, torch_device="cpu")
         model.merge_and_unload().save_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._trusts_code)
-        tokenizer.save_pretrained(folder)
+        self.tokenizer().save_pretrained(folder)
+
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._trusts_code)
 
     def baked(self, adapter: Path) -> VM:
         """The saved files, loaded as a user would load them."""

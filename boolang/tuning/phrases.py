@@ -64,7 +64,9 @@ def plan_for(
         raise OptionError(f"top must be a whole number, 1 or more, not {brief(top)}")
     given = {name: value for name, value in options.items() if value is not None}
     is_greedy = {*given, *program.header.options}.isdisjoint(SAMPLING)
-    return BatchPlan(for_messages(program, given), params, given | ({"greedy": True} if is_greedy else {}))
+    return BatchPlan(
+        for_messages(program, given), params, given | ({"greedy": True} if is_greedy else {})
+    )
 
 
 def repeated_phrases(plan: BatchPlan, records: Iterable[Record], top: int) -> list[Phrase]:

@@ -188,7 +188,7 @@ def test_the_command_bakes_a_system_message_in_from_conversations(run, tmp_path,
     expected = {tuple(chat_tokens(None, row["message"])) for row in ROWS}
     assert {tuple(example.prompt) for example in seen} == expected
     assert "Send no system message." in (tmp_path / "out/README.md").read_text()
-    assert "SYSTEM" not in (tmp_path / "out/Modelfile").read_text()
+    assert "\nSYSTEM" not in (tmp_path / "out/Modelfile").read_text()
     assert manifest(tmp_path / "out")["results"]["replies"] == 16
 
 
