@@ -93,7 +93,7 @@ class Matcher:
         for pattern in self._regexes:
             start, budget = 0, RegexBudget()
             while found := budget.search_text(pattern, decoded, start):
-                matches.append(Match(*found.span(), pattern.pattern, True))
+                matches.append(Match(found.start(), found.end(), pattern.pattern, True))
                 start = found.end()
         if decoded != text:
             offsets = _source_offsets(text)
@@ -217,7 +217,8 @@ def _unescape(scan: Scan, text: str, is_last: bool = False) -> tuple[Scan, str]:
 
 def _source_offsets(text: str) -> list[int]:
     """For each offset in the unescaped text, the one in the text itself."""
-    scan, offsets, start = Scan(), [], 0
+    offsets: list[int] = []
+    scan, start = Scan(), 0
     for index, char in enumerate(text, 1):
         scan, decoded = _unescape(scan, char, is_last=index == len(text))
         if decoded:
