@@ -48,7 +48,8 @@ class Adapter(NamedTuple):
         """Training may have added tokens, and then the adapter holds the whole embedding."""
         embedding = model.get_input_embeddings()
         path = next(name for name, module in model.named_modules() if module is embedding)
-        endings = (f"{path}.weight", f"{path}.base_layer.weight")
+        wrappers = ("", ".base_layer", ".token_adapter.base_layer")
+        endings = tuple(f"{path}{wrapper}.weight" for wrapper in wrappers)
         saved = [len(weight) for name, weight in weights.items() if name.endswith(endings)]
         rows = (
             saved[0] if saved else max(embedding.num_embeddings, self.has_tokenizer * token_count)
