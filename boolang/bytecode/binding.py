@@ -67,23 +67,15 @@ class Binding:
     @cached_property
     def sharpness(self) -> float:
         """The power to which the program raises a distribution that all its variants agree on."""
-        return self._result_sharpness(negatives=True)
-
-    @cached_property
-    def sharpness_without_negatives(self) -> float:
-        return self._result_sharpness(negatives=False)
-
-    def _result_sharpness(self, negatives: bool) -> float:
-        results = [result for *_, result in self._sharpnesses(negatives)]
+        results = [result for *_, result in self._sharpnesses()]
         return results[-1] if results else 1.0
 
-    def _sharpnesses(self, negatives: bool = True) -> Iterator[tuple[Step, float, float, float]]:
+    def _sharpnesses(self) -> Iterator[tuple[Step, float, float, float]]:
         """Each step, with the sharpness of its two sides and of its result."""
         registers = [0.0 if directives.judge else 1.0 for directives in self.directives]
         for step in self.steps:
             a, b = registers[step.left], registers[step.right]
-            if negatives or step.op is not Op.NOT:
-                registers[step.left] = combined_sharpness(step, a, b)
+            registers[step.left] = combined_sharpness(step, a, b)
             yield step, a, b, registers[step.left]
 
     def warnings(
