@@ -19,8 +19,9 @@ from transformers.models.auto import modeling_auto
 import boolang
 from boolang import Row
 from boolang.testing import check_backend
-from tests.backends.hf.families import check_long_rows, separate_pass
+from tests.backends.hf.families import check_long_rows
 from tests.backends.hf.shrinking import shrunk_model
+from tests.backends.reference import separate_pass
 from tests.models import byte_tokenizer
 
 _CACHED = ("trie", "padded", "padded, one length a batch", "padded, encoder-decoder")

@@ -24,28 +24,34 @@ MOST_PADDED = 64  # variants; past this the padded batch takes minutes
 
 
 def _measure(vm: boolang.VM, label: str, source: str, **options: Any) -> float:
-    engine, program = vm.backend._engine.path, boolang.compile(source)
-    engine.forget()  # so that the slots count this run alone
+    runner, program = vm.backend._runner, boolang.compile(source)
+    runner.forget()  # so that the slots count this run alone
     elapsed = seconds(lambda: vm.generate(program, seed=0, speculate=False, **options))
     job = vm.prepare(program)
     written = options["max_tokens"] * options.get("n", 1) * len(program.loads)
     distinct = job.prompt_tokens + written
     print(
         f"{label:22} {distinct:7,} tokens {elapsed:7.2f} s {1000 * elapsed / distinct:6.1f} ms "
-        f"{engine.cache.nbytes / MIB:6,.0f} MiB of KV",
+        f"{runner.cache.nbytes / MIB:6,.0f} MiB of KV",
         flush=True,
     )
     return elapsed
 
 
-def _variants(vm: boolang.VM, model: Any) -> dict[str, dict[int, float]]:
+def _variants(vm: boolang.VM, groups: int) -> tuple[str, float]:
+    choices = "".join(f" {{{choice}}}" for choice in CHOICES.split()[:groups])
+    source = document(vm, SHARED_TOKENS) + choices
+    return source, _measure(vm, f"{2**groups:,} variants", source, max_tokens=STEPS)
+
+
+def _against_padding(vm: boolang.VM, name: str) -> dict[str, dict[int, float]]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    program = boolang.compile(WORKLOADS["pair"])
+    stock.padded_batch(model, program, variant_tokens(vm, program), 2)  # to warm it up
     times: dict[str, dict[int, float]] = {"boolang": {}, "transformers, padded batch": {}}
     for groups in range(11):
         count = 2**groups
-        source = document(vm, SHARED_TOKENS) + "".join(
-            f" {{{c}}}" for c in CHOICES.split()[:groups]
-        )
-        times["boolang"][count] = _measure(vm, f"{count:,} variants", source, max_tokens=STEPS)
+        source, times["boolang"][count] = _variants(vm, groups)
         if count <= MOST_PADDED:
             program = boolang.compile(source)
             work = (model, program, variant_tokens(vm, program), STEPS)
@@ -77,16 +83,16 @@ def _draw(times: dict[str, dict[int, float]], title: str, path: str) -> None:
 
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--chart", help="Draw time against variants into this image.")
+@click.option("--chart", help="Also time a padded batch, and draw both into this image.")
 def main(model: str, chart: str | None) -> None:
     vm, pair = endless_vm(model), WORKLOADS["pair"]
-    stock_model = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
-    program = boolang.compile(pair)
-    vm.generate(program, max_tokens=2)
-    stock.padded_batch(stock_model, program, variant_tokens(vm, program), 2)
-    times = _variants(vm, stock_model)
+    vm.generate(boolang.compile(pair), max_tokens=2)
     if chart:
-        _draw(times, f"{model}: {SHARED_TOKENS} shared tokens, {STEPS} generated", chart)
+        title = f"{model}: {SHARED_TOKENS} shared tokens, {STEPS} generated"
+        _draw(_against_padding(vm, model), title, chart)
+    else:
+        for groups in 1, 5, 10:
+            _variants(vm, groups)
     for size in 1, 10:
         _measure(vm, f"prompt of {90 * size}", document(vm, 90 * size) + pair, max_tokens=1)
     for size in 1, 10:

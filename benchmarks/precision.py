@@ -31,7 +31,7 @@ def main(model: str, data: str | None, limit: int) -> None:
             model, device="cpu", dtype=dtype, cache_tokens=200 * CHUNK
         )
         vm, correct, logprobs = boolang.VM(backend), 0, []
-        outcomes = lambada.evaluate(vm, passages, [lambada.Trial(PROGRAM, "token")])
+        outcomes = lambada.evaluate(vm, passages, [lambada.Condition(PROGRAM, "token")])
         for start in trange(0, len(passages), CHUNK, desc=dtype, disable=None):
             correct += sum(is_right for (is_right,) in islice(outcomes, CHUNK))
             logprobs += _calibrated(vm, passages[start : start + CHUNK])

@@ -1,6 +1,6 @@
-"""This checkout against an earlier one, and against itself without the native kernel.
+"""This checkout against itself without the native kernel, and against another checkout.
 
-python -m benchmarks.release CHECKOUT [--model NAME]
+python -m benchmarks.release [CHECKOUT] [--model NAME]
 """
 
 import json
@@ -27,8 +27,8 @@ import boolang
 from benchmarks.timing import cold_seconds, endless_vm
 vm = endless_vm(sys.argv[1])
 for line in sys.stdin:
-    source, tokens = json.loads(line)
-    print(cold_seconds(vm, boolang.compile(source), max_tokens=tokens, greedy=True), flush=True)
+    source, options = json.loads(line)
+    print(cold_seconds(vm, boolang.compile(source), **options), flush=True)
 """
 
 
@@ -43,32 +43,50 @@ def _worker(checkout: Path, model: str, **settings: str) -> subprocess.Popen[str
     )
 
 
-def _time(worker: subprocess.Popen[str], source: str, tokens: int) -> float:
-    print(json.dumps([source, tokens]), file=worker.stdin, flush=True)
+def _time(worker: subprocess.Popen[str], source: str, options: dict[str, int]) -> float:
+    print(json.dumps([source, options]), file=worker.stdin, flush=True)
     return float(worker.stdout.readline())
 
 
 @click.command(help=__doc__)
-@click.argument("checkout", type=click.Path(exists=True, resolve_path=True, path_type=Path))
+@click.argument(
+    "checkout", required=False, type=click.Path(exists=True, resolve_path=True, path_type=Path)
+)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--prompt-tokens", default=900, show_default=True)
-def main(checkout: Path, model: str, rounds: int, prompt_tokens: int) -> None:
+def main(checkout: Path | None, model: str, rounds: int, prompt_tokens: int) -> None:
     here = Path(__file__).parent.parent
+    for folder in filter(None, [here, checkout]):
+        # Without its kernel a checkout falls back to torch, and the ratios would mislead.
+        if not any(folder.glob("boolang/**/_generic*")):
+            raise click.UsageError(
+                f"{folder} has no kernel: run `python setup.py build_ext -i` there"
+            )
     with ExitStack() as stack:
         workers = {
             "now": stack.enter_context(_worker(here, model)),
-            "earlier": stack.enter_context(_worker(checkout, model)),
             "no kernel": stack.enter_context(_worker(here, model, **{native.SETTING: "off"})),
         }
+        if checkout:
+            workers["earlier"] = stack.enter_context(_worker(checkout, model))
         prompt = document(boolang.VM(model, device="cpu"), prompt_tokens)
+        pair, greedy = WORKLOADS["pair"], {"max_tokens": TOKENS, "greedy": True}
         for worker in workers.values():
-            _time(worker, WORKLOADS["pair"], 2)
-        jobs = {"pair": (WORKLOADS["pair"], TOKENS), f"a prompt of {prompt_tokens}": (prompt, 1)}
-        for label, job in jobs.items():
-            times = in_turn({name: partial(_time, w, *job) for name, w in workers.items()}, rounds)
-            for other in "earlier", "no kernel":
+            _time(worker, pair, {"max_tokens": 2})
+
+        def compare(label: str, source: str, options: dict[str, int]) -> None:
+            contenders = {name: partial(_time, w, source, options) for name, w in workers.items()}
+            times = in_turn(contenders, rounds)
+            for other in list(workers)[1:]:
                 print_ratio(f"{label}: {other} / now", times, other, "now")
+
+        compare("pair", pair, greedy)
+        compare(f"a prompt of {prompt_tokens}", prompt, {"max_tokens": 1})
+        if checkout:  # the scheduler and the sampler weigh more in these
+            del workers["no kernel"]
+            compare("seven", WORKLOADS["seven"], greedy)
+            compare("32 samples of pair", pair, {"n": 32, "max_tokens": 4, "seed": 0})
 
 
 if __name__ == "__main__":

@@ -71,9 +71,10 @@ class Bench:
         print(f"all {len(self.programs)} workloads give the same {TOKENS} tokens as stock code")
         print(f"log-probabilities are at most {max(errors):.5f} from separate float32 passes")
 
-    def decoding(self) -> None:
+    def decoding(self, names: Sequence[str]) -> None:
         stock.generate(self.model, self.variants["pair"], 2)  # to warm it up
-        for name, program in self.programs.items():
+        for name in names or self.programs:
+            program = self.programs[name]
             theirs = partial(
                 seconds, partial(_stock_tokens, self.model, program, self.variants[name])
             )
@@ -203,17 +204,17 @@ def _stock_tokens(model: Any, program: boolang.Program, variants: list[list[int]
 
 def _peaks(name: str, work: list[Any], is_ours: bool) -> dict[str, float]:
     """In a fresh process: its peak resident memory after each workload, and the last's KV cache."""
-    engine = endless_vm(name) if is_ours else _stock_model(name)
+    loaded = endless_vm(name) if is_ours else _stock_model(name)
     sizes = {}
     for workload, program, variants in work:
         if is_ours:
-            forget(engine)
-            engine.generate(program, **GREEDY)
-            sizes["KV"] = engine.backend._engine.path.cache.nbytes / MIB
+            forget(loaded)
+            loaded.generate(program, **GREEDY)
+            sizes["KV"] = loaded.backend._runner.cache.nbytes / MIB
         elif len(variants) <= 2:
-            stock.generate(engine, variants, TOKENS)
+            stock.generate(loaded, variants, TOKENS)
         else:
-            sizes["KV"] = stock.padded_batch(engine, program, variants, TOKENS)[1] / MIB
+            sizes["KV"] = stock.padded_batch(loaded, program, variants, TOKENS)[1] / MIB
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         sizes[workload] = peak / (MIB if sys.platform == "darwin" else 1024)
     return sizes
@@ -225,6 +226,12 @@ def _peaks(name: str, work: list[Any], is_ours: bool) -> dict[str, float]:
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--gguf", multiple=True, help="The same model as a GGUF file of its stored width.")
 @click.option("--gguf-quantised", multiple=True, help="The same, quantised. It runs against int8.")
+@click.option(
+    "--workload",
+    multiple=True,
+    type=click.Choice([*WORKLOADS, "long8"]),
+    help="Time only this one in `decoding`.",
+)
 @click.option("--sample-tokens", default=128, show_default=True)
 def main(
     parts: list[str],
@@ -232,6 +239,7 @@ def main(
     rounds: int,
     gguf: list[str],
     gguf_quantised: list[str],
+    workload: list[str],
     sample_tokens: int,
 ) -> None:
     bench = Bench(model, rounds, gguf, gguf_quantised)
@@ -240,6 +248,8 @@ def main(
     for part in parts or PARTS:
         if part == "samples":
             bench.samples(sample_tokens)
+        elif part == "decoding":
+            bench.decoding(workload)
         else:
             getattr(bench, part)()
 
