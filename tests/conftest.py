@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,10 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # with a thread a core, xdist's workers stall each other
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers again
 
 
 @pytest.fixture(scope="session")

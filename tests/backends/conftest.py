@@ -3,20 +3,42 @@ import torch
 
 from boolang.backends.hf import native
 
+CPU_CODES = ("torch", "oneDNN", "kernel")  # the implementations of a CPU's linear layers
+# --torch-only leaves out the tests that run on torch anyway, and those that use none of the three.
+_CHOOSING_FIXTURES = {"cpu_code", "cpu_codes"}
+_UNAFFECTED = {"test_devices.py", "gguf", "native", "trie"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--torch-only",
         action="store_true",
-        help="Turn the native kernel and oneDNN off in every backend test, as on a GPU.",
+        help="Turn the native kernel and oneDNN off, as on a GPU, in the tests that it affects.",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("torch_only", False):
+        items[:] = [
+            item
+            for item in items
+            if _UNAFFECTED.isdisjoint(item.path.parts[-2:])
+            and _CHOOSING_FIXTURES.isdisjoint(item.fixturenames)
+        ]
+
+
+def _use(code, monkeypatch):
+    monkeypatch.setenv(native.SETTING, "" if code == "kernel" else "off")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", code != "torch")
+    if code == "kernel" and not native.kernel():
+        pytest.skip(native.describe())
+    return code
 
 
 @pytest.fixture
 def torch_only(monkeypatch):
     """The code that a GPU runs, on the CPU: no native kernel and no oneDNN."""
-    monkeypatch.setenv(native.SETTING, "off")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    _use("torch", monkeypatch)
 
 
 @pytest.fixture(autouse=True)
@@ -25,14 +47,12 @@ def _torch_only_if_asked(request):
         request.getfixturevalue("torch_only")
 
 
-@pytest.fixture(params=["kernel", "oneDNN", "torch"])
+@pytest.fixture(params=CPU_CODES)
 def cpu_code(request, monkeypatch):
-    """Each of the three implementations of a CPU's linear layers."""
-    if request.param == "torch":
-        request.getfixturevalue("torch_only")
-    else:
-        monkeypatch.setenv(native.SETTING, "" if request.param == "kernel" else "off")
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
-    if request.param == "kernel" and not native.kernel():
-        pytest.skip(native.describe())
-    return request.param
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def cpu_codes(monkeypatch):
+    """Switches to each in turn, within one test. Put the kernel last: its lack is a skip."""
+    return lambda *codes: (_use(code, monkeypatch) for code in codes or CPU_CODES)

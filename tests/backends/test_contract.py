@@ -13,6 +13,7 @@ from boolang.testing import check_backend
 
 from ..models import EOS, byte_tokenizer, tiny_model, toy_backend, uncached_logprobs
 from ..paths import ROOT
+from .reference import check_against_passes
 
 
 def reference(model):
@@ -41,7 +42,7 @@ def test_the_contract_catches_a_backend_whose_rows_affect_each_other():
 def test_narrow_weights_stay_close(family, dtype, cpu_code):
     model = tiny_model(family, initializer_range=0.05)
     backend = TransformersBackend(model, byte_tokenizer(), dtype=dtype)
-    check_backend(backend, reference(model), tolerance=0.03)
+    check_against_passes(backend, model, tolerance=0.03)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
@@ -77,4 +78,4 @@ def test_an_interrupted_pass_leaves_nothing_stale(monkeypatch):
 def test_a_callers_hooks_still_run():
     model = tiny_model()
     model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda module, inputs, output: output * 3)
-    check_backend(TransformersBackend(model, byte_tokenizer()), reference(model))
+    check_against_passes(TransformersBackend(model, byte_tokenizer()), model)

@@ -15,9 +15,9 @@ import boolang
 from boolang import BoolangWarning, Row, TransformersBackend, compile
 from boolang.backends import devices
 from boolang.backends.hf import sizing
-from boolang.testing import check_backend
 
 from ..models import EOS, byte_tokenizer, tiny_folder, tiny_model, uncached_logprobs
+from .reference import check_against_passes
 
 TOLERANCES = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.4}  # in log-probability
 CUDA, GIB = torch.device("cuda"), 1 << 30
@@ -40,7 +40,7 @@ def test_the_contract(device, family, pack, dtype):
     model = tiny_model(family)
     there = copy.deepcopy(model).to(device, getattr(torch, dtype))
     backend = TransformersBackend(there, byte_tokenizer(), pack=pack)
-    check_backend(backend, lambda row: uncached_logprobs(model, row.tokens), TOLERANCES[dtype], 2)
+    check_against_passes(backend, model, TOLERANCES[dtype], steps=2)
 
 
 def test_the_default_is_float32_where_it_fits(device, tiny):

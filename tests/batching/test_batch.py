@@ -74,7 +74,7 @@ def test_a_common_prefix_is_computed_once(tiny, monkeypatch):
 
     def counted(trie, *rows):
         planned = plan(trie, *rows)
-        fed.extend(len(span.tokens) for span in planned.spans)
+        fed.extend(len(segment.tokens) for segment in planned.segments)
         return planned
 
     monkeypatch.setattr(PrefixTrie, "plan", counted)

@@ -15,6 +15,7 @@ from boolang.backends.gguf.model import library
 from boolang.testing import check_backend
 
 from ...models import EOS, SEVEN, byte_tokenizer, uncached_logprobs
+from ..reference import check_against_passes
 
 pytest.importorskip("llama_cpp")
 pytest.importorskip("gguf")
@@ -65,7 +66,7 @@ def noise(count, seed=0):
 
 @every_family
 def test_keeps_the_backend_contract(load, family):
-    check_backend(load(family), lambda row: uncached_logprobs(twin(family), row.tokens), TOLERANCE)
+    check_against_passes(load(family), twin(family), TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "mamba"])

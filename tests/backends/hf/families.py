@@ -1,4 +1,4 @@
-"""A tiny random model of each family, and its next token by separate uncached passes."""
+"""A tiny random model of each family, and checks of it against separate uncached passes."""
 
 import torch
 from torch.testing import assert_close
@@ -6,7 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from boolang import Row
 
-from ...models import EOS, VOCABULARY, uncached_logprobs
+from ...models import EOS, VOCABULARY
+from ..reference import separate_pass
 from .shrinking import shrunk_model
 
 WINDOW = 6
@@ -147,23 +148,6 @@ def build(name, **changes):
             if weight.ndim == 1:  # biases start at 0, where they would hide a leak from padding
                 weight.add_(0.1 * torch.randn_like(weight))
     return model
-
-
-@torch.no_grad()
-def separate_pass(model, row):
-    config, tokens = model.config, torch.tensor([row.tokens])
-    if config.is_encoder_decoder:
-        output = torch.tensor([[config.decoder_start_token_id, *row.output]])
-        return model(torch.tensor([row.prompt]), decoder_input_ids=output).logits[0, -1]
-    if config.model_type == "xlm":
-        tokens = torch.tensor([[*row.tokens, config.mask_token_id]])
-        return model(tokens, langs=torch.full_like(tokens, config.lang_id)).logits[0, -1]
-    if config.model_type == "xlnet":
-        is_last = (torch.arange(tokens.shape[1] + 1) == tokens.shape[1]).float()
-        hidden, target = is_last.expand(1, len(is_last), -1), is_last[None, None]
-        tokens = torch.tensor([[*row.tokens, 0]])
-        return model(tokens, perm_mask=hidden, target_mapping=target, use_mems=False).logits[0, 0]
-    return uncached_logprobs(model, row.tokens)
 
 
 def assert_equals_separate_passes(backend, model, rows, counts):

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import boolang
 from boolang import ModelError, compile
-from boolang.backends.hf import native
 from boolang.backends.hf.layers import PackedLayer
 
 from ...models import EOS, byte_tokenizer, tiny_model, uncached_logprobs
@@ -49,7 +48,7 @@ def assert_runs_as(vm, model, directive=""):
 def held(vm):
     """The distinct layers and parameters that the VM's models hold, with their sizes."""
     sizes = {}
-    for model in (each.backend._model for each in vm._library._models.values()):
+    for model in (each.backend._model for each in vm._engine._models.values()):
         layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
         sizes |= {id(layer): layer.in_features * layer.out_features for layer in layers}
         sizes |= {weight.data_ptr(): weight.numel() for weight in model.parameters()}
@@ -75,7 +74,7 @@ def test_a_base_and_its_adapters_hold_its_weights_once(base, tmp_path, main, cpu
     for _ in range(2):  # the second time, after the others have loaded
         for name, model in models.items():
             assert_runs_as(vm, model, f"\\[model {name}]")
-    assert {each.backend.path for each in vm._library._models.values()} == {"trie"}
+    assert {each.backend.path for each in vm._engine._models.values()} == {"trie"}
     assert held(vm) < 1.05 * alone
 
 
@@ -113,18 +112,17 @@ def assert_runs_beside_its_base(base, folder, adapted, orders=2):
     plain = stock(base)
     for first, second in ((base, folder), (folder, base))[:orders]:
         vm = boolang.VM(first, device="cpu", models={"tuned": folder, "plain": base})
-        vm._library.model(second, "the other")
+        vm._engine._model(second, "the other")
         assert_runs_as(vm, adapted, "\\[model tuned]")
         assert_runs_as(vm, plain, "\\[model plain]")
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_adapter_gives_pefts_logits(base, tmp_path, kind, monkeypatch):
+def test_every_kind_of_adapter_gives_pefts_logits(base, tmp_path, kind, cpu_codes):
     adapted = train(base, tmp_path, KINDS[kind]())
-    assert_runs_beside_its_base(base, tmp_path, adapted)
-    monkeypatch.setenv(native.SETTING, "off")
-    assert_runs_beside_its_base(base, tmp_path, adapted, orders=1)
+    for code in cpu_codes():
+        assert_runs_beside_its_base(base, tmp_path, adapted, orders=2 if code == "kernel" else 1)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -145,10 +143,11 @@ def test_an_adapter_runs_beside_a_narrow_base(base, tmp_path, kind, dtype, cpu_c
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_an_adapter_brings_its_own_tokens(base, tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"trainable_token_indices": [115, 259]}])
+def test_an_adapter_brings_its_own_tokens(base, tmp_path, settings):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<new>"])
-    model = train(base, tmp_path, lora(), tokenizer)
+    model = train(base, tmp_path, lora(**settings), tokenizer)
     vm = boolang.VM(tmp_path, device="cpu")
     assert vm.tokenizer.encode("<new>") == [len(tokenizer) - 1]
     assert_runs_as(vm, model)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from boolang import Row, TransformersBackend
+from boolang.backends.hf.native.runner import NativeRunner
 
 from ...models import byte_tokenizer, tiny_model
 from .families import assert_equals_separate_passes, build
@@ -31,6 +32,7 @@ ROPES = [
 ]
 FLAGS = "use_sliding_window tie_word_embeddings attention_bias mlp_bias scale_attn_weights"
 FLAGS += " scale_attn_by_inverse_layer_idx reorder_and_upcast_attn"
+WINDOW_KEYS = {"sliding_window", "layer_types", "use_sliding_window"}
 KEYS = st.fixed_dictionaries(
     {"sliding_window": st.sampled_from([3, 7])},
     optional={
@@ -53,16 +55,17 @@ KEYS = st.fixed_dictionaries(
 @given(keys=KEYS)
 @example(keys={"sliding_window": 3})
 @example(keys={"sliding_window": 3, "layer_types": [FULL, SLIDING], "use_sliding_window": True})
-def test_a_pass_computes_what_the_class_does(family, keys, monkeypatch):
+def test_a_pass_computes_what_the_class_does(family, keys, cpu_codes):
     if family.startswith("qwen") and SLIDING in keys.get("layer_types", ()):
         keys = keys | {"use_sliding_window": True}  # without it the class itself fails
     model = tiny_model(family, **keys)
     with torch.no_grad():
         expected = model(TOKENS, use_cache=False).logits[0].log_softmax(-1)
     first, *rest = TOKENS[0].tolist()
-    for kernel, pack in ("", True), ("off", True), ("off", False):  # native, fused, own modules
-        monkeypatch.setenv("BOOLANG_KERNEL", kernel)
-        backend = TransformersBackend(model, TOKENIZER, pack=pack)
+    for code in cpu_codes():  # its own modules, the fused pass, and the native pass
+        backend = TransformersBackend(model, TOKENIZER, pack=code != "torch")
+        if code == "kernel" and keys.keys() <= WINDOW_KEYS:  # other keys may rule that pass out
+            assert isinstance(backend._runner, NativeRunner)
         got = backend.last_logits([Row((first,), rest)], [len(expected)])
         assert_close(got.log_softmax(-1), expected, atol=3e-4, rtol=0)
 

@@ -8,12 +8,13 @@ from torch.testing import assert_close
 
 import boolang
 from boolang import Row, TransformersBackend, compile
-from boolang.backends.hf import families, native
+from boolang.backends.hf import families
 from boolang.testing import check_backend
 
 from ...models import EOS, VOCABULARY, byte_tokenizer
 from ...paths import ROOT
-from .families import PATH_OF, WINDOW, build, check_long_rows, separate_pass
+from ..reference import check_against_passes, contract_reference, separate_pass
+from .families import PATH_OF, WINDOW, build, check_long_rows
 
 TOKENIZER = byte_tokenizer()
 
@@ -21,17 +22,21 @@ TOKENIZER = byte_tokenizer()
 def check(model, path, **settings):
     backend = TransformersBackend(model, TOKENIZER, **settings)
     assert backend.path == path
-    check_backend(backend, lambda row: separate_pass(model, row))
+    check_against_passes(backend, model)
     return backend
 
 
 @pytest.mark.filterwarnings("ignore:.*runs with no cache")
 @pytest.mark.parametrize("name", PATH_OF)
-def test_a_family_equals_separate_passes(name):
+def test_a_family_equals_separate_passes(name, cpu_codes):
     model = build(name)
-    backend = check(model, PATH_OF[name])
-    if "dynamic" not in name:  # whose context is too short
-        check_long_rows(backend, model)
+    reference = contract_reference(model)
+    for _ in cpu_codes("torch", "kernel"):
+        backend = TransformersBackend(model, TOKENIZER)
+        assert backend.path == PATH_OF[name]
+        check_backend(backend, reference)
+        if "dynamic" not in name:  # whose context is too short
+            check_long_rows(backend, model)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "qwen2", "gpt_neo", "t5"])
@@ -43,19 +48,17 @@ def test_so_it_does_on_the_callers_own_weights(name):
 @pytest.mark.parametrize(
     "name", [*(n for n in PATH_OF if PATH_OF[n] != "trie"), "gpt_oss", "gemma4"]
 )
-def test_a_family_runs_in_half_precision(name, tmp_path):
+def test_a_family_runs_in_half_precision(name, tmp_path, cpu_codes):
     build(name).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
-    vm = boolang.VM(tmp_path, device="cpu", dtype="bfloat16")
-    assert vm.backend.path == PATH_OF[name]
-    assert vm.logprobs(compile("a{b~cd}")).exp().sum().item() == pytest.approx(1, abs=1e-3)
+    for _ in cpu_codes("torch", "kernel"):
+        vm = boolang.VM(tmp_path, device="cpu", dtype="bfloat16")
+        assert vm.backend.path == PATH_OF[name]
+        assert vm.logprobs(compile("a{b~cd}")).exp().sum().item() == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "mamba", "deepseek_v3 unlisted"])
-@pytest.mark.parametrize("kernel", [True, False])
-def test_later_training_does_not_reach_the_copy(name, kernel, monkeypatch):
-    if not kernel:
-        monkeypatch.setenv(native.SETTING, "off")
+def test_later_training_does_not_reach_the_copy(name, cpu_code):
     model = build(name)
     expected = separate_pass(model, Row((1, 2, 3), []))
     backend = TransformersBackend(model, TOKENIZER)

@@ -7,15 +7,15 @@ from torch.testing import assert_close
 from boolang import Row, TransformersBackend
 from boolang.backends.hf import native
 from boolang.backends.hf.layers import KernelLinear, PackedLayer
-from boolang.testing import check_backend
 
 from ...models import byte_tokenizer, tiny_model, uncached_logprobs
+from ..reference import check_against_passes
 
 pytestmark = pytest.mark.usefixtures("cpu_code")
 
 
 def check(backend, model, tolerance=1e-4):
-    check_backend(backend, lambda row: uncached_logprobs(model, row.tokens), tolerance, steps=2)
+    check_against_passes(backend, model, tolerance, steps=2)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3", "gemma2"])

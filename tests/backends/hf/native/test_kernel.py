@@ -15,9 +15,9 @@ from boolang import BoolangWarning, OptionError, Row, TransformersBackend
 from boolang.backends.hf import native
 from boolang.backends.hf.native.matrix import Arena, Matrix, narrowest_exact_type, quantise
 from boolang.backends.hf.native.runner import NativeRunner
-from boolang.testing import check_backend
 
-from ....models import byte_tokenizer, tiny_model, uncached_logprobs
+from ....models import byte_tokenizer, tiny_model
+from ...reference import check_against_passes
 
 ODD = {"hidden_size": 42, "num_attention_heads": 3}
 LLAMA = {"hidden_size": 42, "num_attention_heads": 6, "intermediate_size": 53, "head_dim": 10}
@@ -83,7 +83,7 @@ def test_passes(kernel, family):
     model = odd_model(family)
     backend = TransformersBackend(model, byte_tokenizer())
     assert isinstance(backend._runner, NativeRunner)
-    check_backend(backend, lambda row: uncached_logprobs(model, row.tokens), 2e-4, steps=2)
+    check_against_passes(backend, model, 2e-4, steps=2)
     tokens = torch.randint(256, (4, 170), generator=torch.Generator().manual_seed(0))
     tokens[1, :90] = tokens[0, :90]
     rows = [Row(tuple(row[:1]), row[1:]) for row in tokens.tolist()]  # more than one pass
