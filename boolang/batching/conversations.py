@@ -32,6 +32,10 @@ class Conversations:
         self._message_columns = [n for n in MESSAGE_COLUMNS if takes_message and n not in columns]
         self.columns = [MESSAGES, *self._message_columns] if self.are_possible else []
 
+    def prefer(self, names: Collection[str]) -> None:
+        """Look for the user's message under these names first."""
+        self._message_columns.sort(key=lambda name: name not in names)
+
     def read(
         self, row: Mapping[Any, Any], own: Collection[str], warn: Callable[[BoolangWarning], None]
     ) -> list[dict[str, Any]] | None:
@@ -71,7 +75,7 @@ class Conversations:
                 return None
             (column,) = row
             message = f"the only column, {excerpt(str(column))}, is taken for the user's message"
-            warn(BoolangWarning(message, hint="head it `message`, and this is not said again"))
+            warn(BoolangWarning(message, hint="head it `message`, or give --column message=COLUMN"))
         if (value := cell(row, str(column))) is None or not str(value).strip():
             raise OptionError(f"no value for {column}")
         return as_text(value, str(column))

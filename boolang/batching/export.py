@@ -3,46 +3,63 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..common.display import to_json
-from ..common.errors import OptionError
+from ..common.display import listed, to_json
+from ..common.errors import OptionError, require
 from ..common.files import replacing
 from .columns import column_key
-from .runner import Record, winner
+from .runner import Record, confidence, winner
+from .workbooks import check_row_count, write_sheet
 
-SEPARATORS = {".csv": ",", ".tsv": "\t"}
+EXPORTS = (".csv", ".tsv", ".xlsx")
 
 _SCORE_FIELDS = ("continuation", "logprob")
+_LAST = ("confidence", "error")
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
 _SIGNED_NUMBER = re.compile(r"\s*[-+]\d*[.,]?\d+(?:[eE][-+]?\d+)?%?\s*")
 
 
-def check_export_path(path: Path) -> None:
-    if path.suffix.lower() not in SEPARATORS or path.is_dir():
-        hint = "a spreadsheet opens either"
-        raise OptionError(f"--export writes a .csv or a .tsv file, not {path.name}", hint=hint)
+def check_export(path: Path, rows: int = 0) -> None:
+    if path.suffix.lower() not in EXPORTS or path.is_dir():
+        message = f"--export writes a {listed(EXPORTS, 'or')} file, not {path.name}"
+        raise OptionError(message, hint="a spreadsheet opens any of them")
+    if path.suffix.lower() == ".xlsx":
+        require("openpyxl", "xlsx")
+        check_row_count(rows)
 
 
-def export_table(read: Callable[[], Iterable[Record]], path: Path) -> None:
-    """`read` gives the records in order. It is called twice: the header needs every column."""
+def export_table(
+    read: Callable[[], Iterable[Record]], path: Path, separator: str | None = None
+) -> None:
+    """`read` gives the records in order. A `.csv` gets the input's `separator`."""
+    rows, suffix = _rows(read), path.suffix.lower()
+    if suffix == ".xlsx":
+        write_sheet(rows, path)
+        return
+    separator = "\t" if suffix == ".tsv" else separator or ","
+    # With a BOM, Excel reads the file as UTF-8.
+    with replacing(path, encoding="utf-8-sig") as stream:
+        writer = csv.writer(stream, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([_csv_cell(cell, separator) for cell in row] for row in rows)
+
+
+def _rows(read: Callable[[], Iterable[Record]]) -> Iterator[list[Any]]:
+    """The header, which needs every column, and then the rest: so the records are read twice."""
     inputs: dict[str, None] = {}
     outputs: dict[str, None] = {}
     for record in read():
         inputs |= dict.fromkeys(record["input"] or ())
         outputs |= dict.fromkeys(_outputs(record))
-    results = sorted(outputs, key="error".__eq__)
+    results = [name for name in outputs if name not in _LAST]
+    results += [name for name in _LAST if name in outputs]
     taken = set(map(column_key, inputs))
-    # With a BOM, Excel reads the file as UTF-8.
-    with replacing(path, encoding="utf-8-sig") as stream:
-        separator = SEPARATORS[path.suffix.lower()]
-        writer = csv.writer(stream, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, [*inputs, *(_unused(name, taken) for name in results)]))
-        for record in read():
-            cells = [*map((record["input"] or {}).get, inputs), *map(_outputs(record).get, results)]
-            writer.writerow(map(_cell, cells))
+    yield [*inputs, *(_unused(name, taken) for name in results)]
+    for record in read():
+        cells = [*map((record["input"] or {}).get, inputs), *map(_outputs(record).get, results)]
+        yield [c if c is None or type(c) in (str, int, float) else to_json(c) for c in cells]
 
 
 def _outputs(record: Record) -> dict[str, Any]:
@@ -53,7 +70,7 @@ def _outputs(record: Record) -> dict[str, Any]:
         cells = {"winner": record.get("winner") or winner(texts, logprobs)}  # 0.1 named none
         for place, score in enumerate(record["scores"], 1):
             cells |= {f"{field}_{place}": score[field] for field in _SCORE_FIELDS}
-        return cells
+        return cells | {"confidence": confidence(logprobs)}
     cells = {}
     for place, sample in enumerate(record.get("samples", [record]), 1):
         suffix = f"_{place}" if "samples" in record else ""
@@ -68,10 +85,16 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _cell(value: Any) -> Any:
-    """The value as text or a number, which no spreadsheet runs as a formula."""
-    if value is None or type(value) in (int, float):
-        return value
-    text = value if isinstance(value, str) else to_json(value)
-    is_formula = _FORMULA.match(unicodedata.normalize("NFKC", text))
-    return f"'{text}" if is_formula and not _SIGNED_NUMBER.fullmatch(text) else text
+class _DecimalComma(float):
+    """Where semicolons part the cells, a spreadsheet takes 0.5 for text or for a date."""
+
+    def __str__(self) -> str:
+        return float.__repr__(self).replace(".", ",")
+
+
+def _csv_cell(value: Any, separator: str) -> Any:
+    """The value in a form that no spreadsheet runs as a formula."""
+    if not isinstance(value, str):
+        return _DecimalComma(value) if separator == ";" and isinstance(value, float) else value
+    is_formula = _FORMULA.match(unicodedata.normalize("NFKC", value))
+    return f"'{value}" if is_formula and not _SIGNED_NUMBER.fullmatch(value) else value

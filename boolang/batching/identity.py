@@ -52,7 +52,8 @@ def identify(
     options = {name: value for name, value in asdict(plan.settings).items() if value != usual[name]}
     options.pop("seed", None)  # a record holds it in the clear
     options.pop("speculate", None)  # it changes no token
-    settings = [options, plan.defaults, plan.score, plan.continuation]
+    settings: list[Any] = [options, plan.defaults, plan.score, plan.continuation]
+    settings += [[plan.labels, plan.renamed]] if plan.labels or plan.renamed else []
     others = {name: _model_identity(other) for name, other in named.items()}
     return {
         "program": digest_of(Program(plan.program.loads, plan.program.combines).dumps()),

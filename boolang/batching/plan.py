@@ -11,7 +11,8 @@ from ..bytecode.binding import Params, parameter_values
 from ..bytecode.conversation import with_messages
 from ..bytecode.instructions import has_roles
 from ..bytecode.program import Program, bind, check_program, unused_parameters
-from ..common.errors import BoolangWarning, OptionError
+from ..common.display import listed
+from ..common.errors import BoolangWarning, OptionError, did_you_mean
 from ..common.grammar import check_without_model
 from ..common.options import (
     GENERATION_OPTIONS,
@@ -21,7 +22,7 @@ from ..common.options import (
     flag_name,
     resolve_options,
 )
-from .columns import Unreadable, as_choices, cell, no_value
+from .columns import Unreadable, as_choices, cell, find_column, no_value
 from .conversations import MESSAGES, Conversations
 
 _SEED_BYTES = 6  # a JSON reader that makes every number a double still gets it exactly
@@ -46,11 +47,16 @@ class BatchPlan:
         score: str | Sequence[str] = (),
         continuation: str | Sequence[str] = (),
         choices: str | None = None,
+        column: Mapping[str, str] | None = None,
     ) -> None:
+        """`column` maps a name that the job reads to the table's own name for that column."""
         check_program(program)
-        self.program, self.choices = program, choices
         self.score, self.continuation = _texts("score", score), _texts("continuation", continuation)
-        self.is_scoring = bool(self.score or self.continuation or choices)
+        labels = () if self.score or self.continuation or choices else program.header.labels
+        if isinstance(labels, str):
+            choices, labels = labels, ()
+        self.program, self.choices, self.labels = program, choices, labels
+        self.is_scoring = bool(self.score or self.continuation or choices or labels)
         self.options = {name: checked(name, v) for name, v in options.items() if v is not None}
         self.settings = resolve_options(program.header.options, self.options)
         for name in self.options:
@@ -67,10 +73,14 @@ class BatchPlan:
         given = {**program.header.params, **(params or {})}
         self.defaults = parameter_values([name for name in self._columns if name in given], given)
         self._conversations = conversations = Conversations(program, self._columns, self.defaults)
-        self.wanted = (*self._columns, *conversations.columns)
+        names = (*self._columns, *conversations.columns)
+        self.renamed = _renamed(column, names)
+        conversations.prefer(self.renamed)
+        self.wanted = tuple(self.renamed.get(name, name) for name in names)
         """The columns that a table may have."""
         optional = {*self.defaults, *conversations.replaced}
-        self.required = [name for name in self._columns if name not in optional]
+        needed = [name for name in self._columns if name not in {*optional, *self.renamed}]
+        self.required = [*needed, *self.renamed.values()]
         values = {name: self.defaults.get(name, "1") for name in program.parameters}
         self.placeholder = Filling(values, conversations.placeholder)
         """Values that pass as text and as weights: what fails with them fails for every row."""
@@ -106,6 +116,10 @@ class BatchPlan:
             raise OptionError(row.reason)
         if not isinstance(row, Mapping):
             raise OptionError(f"a row must map names to values, and this is {row!r:.60}")
+        if self.renamed:
+            if absent := [name for name in self.renamed.values() if find_column(name, row) is None]:
+                raise no_value(row, absent)
+            row = {**row, **{name: cell(row, source) for name, source in self.renamed.items()}}
         own = {name: value for name in self._columns if (value := cell(row, name)) is not None}
         messages = self._conversations.read(row, own, self.warn)
         found = self.defaults | own
@@ -117,7 +131,7 @@ class BatchPlan:
             {name: texts[name] for name in self.program.parameters if name in texts},
             messages,
             [texts[name] for name in self.score],
-            as_choices(found[self.choices], self.choices) if self.choices else [],
+            as_choices(found[self.choices], self.choices) if self.choices else self.labels,
             list(own),
         )
 
@@ -147,6 +161,18 @@ class BatchPlan:
 def row_seed(seed: int | None, number: int) -> int:
     digest = hashlib.blake2b(f"{seed}/{number}".encode(), digest_size=_SEED_BYTES)
     return int.from_bytes(digest.digest())
+
+
+def _renamed(column: object, names: Sequence[str]) -> dict[str, str]:
+    if not isinstance(column, Mapping | None):
+        raise OptionError("column must map a parameter to a column: {'input': 'Customer message'}")
+    for name, source in (column or {}).items():
+        if name not in names:
+            hint = did_you_mean(str(name), names) or f"the job reads {listed(names)}"
+            raise OptionError(f"the program has no parameter {name!s:.60} for a column", hint=hint)
+        if not (isinstance(source, str) and source.strip()):
+            raise OptionError(f"give the name of the column that fills {name}")
+    return dict(column or {})
 
 
 def _texts(name: str, value: str | Sequence[str]) -> tuple[str, ...]:

@@ -33,6 +33,7 @@ def batch(
     continuation: str | Sequence[str] = (),
     choices: str | Sequence[str] | None = None,
     skip: Container[int] = (),
+    column: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Iterator[Record]:
     """Run the program on each row, and yield each row's record when it is ready.
@@ -40,11 +41,12 @@ def batch(
     Rows are read as there is room for them, and `params` fill what a row lacks. `options` are those
     of `VM.generate`. To score instead, name the columns that hold a continuation each in `score`,
     or the column that holds a list of them in `choices`, or give the same ones for all rows in
-    `continuation`. Rows whose numbers are in `skip` are passed over.
+    `continuation`. Rows whose numbers are in `skip` are passed over. `column` maps a parameter to
+    the column that fills it.
     """
     check_rows(rows)
-    column, options = split_choices(choices, options)
-    plan = BatchPlan(program, params, options, score, continuation, column)
+    scored, options = split_choices(choices, options)
+    plan = BatchPlan(program, params, options, score, continuation, scored, column)
     return Runner(vm, plan).records(pending(rows, skip))
 
 
@@ -137,9 +139,13 @@ class Runner:
         typed = [*filling.scored, *filling.choices, *plan.continuation]
         texts = [*filling.scored, *plan.spaced(filling.choices, filling), *plan.continuation]
         job = self._vm.prepare_score(plan.program, texts, filling.params, **self._options(filling))
-        if texts[0][:1].isalnum() and plan.ends_in_text(filling):
-            hint = "a continuation follows the prompt exactly, so most start with a space"
-            message = f"{excerpt(texts[0])} is scored with no space before it"
+        joined = next((text for text in texts if text[:1].isalnum()), None)
+        if joined and plan.ends_in_text(filling):
+            hint = (
+                "a continuation follows the prompt exactly, so most start with a space; "
+                "tune adds one, and so does batch to the labels that tune saves"
+            )
+            message = f"{excerpt(joined)} is scored with no space before it"
             plan.warn(BoolangWarning(message, hint=hint))
 
         def result() -> Record:
@@ -148,7 +154,11 @@ class Runner:
                 {"continuation": text, "logprob": logprob, "tokens": len(tokens)}
                 for text, logprob, tokens in zip(texts, logprobs, job.token_ids, strict=True)
             ]
-            return {"scores": scores, "winner": winner(typed, logprobs)}
+            return {
+                "scores": scores,
+                "winner": winner(typed, logprobs),
+                "confidence": confidence(logprobs),
+            }
 
         return job, result
 
@@ -166,6 +176,12 @@ def winner(texts: Sequence[str], scores: Sequence[float | None]) -> str | None:
     """The first text with the highest score, or None if all are ruled out."""
     numbers = [-math.inf if score is None else score for score in scores]
     return texts[numbers.index(max(numbers))] if max(numbers) > -math.inf else None
+
+
+def confidence(scores: Sequence[float | None]) -> float | None:
+    """The winner's share among the choices, or None if all are ruled out."""
+    numbers = [score for score in scores if score is not None and score > -math.inf]
+    return 1 / sum(math.exp(score - max(numbers)) for score in numbers) if numbers else None
 
 
 def _take(records: list[Record]) -> list[Record]:

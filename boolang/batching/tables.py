@@ -1,4 +1,4 @@
-"""Rows from JSONL, CSV and TSV, one at a time, with each value as it was typed."""
+"""Rows from JSONL, CSV, TSV and `.xlsx`, one at a time, with each value as it was typed."""
 
 import csv
 import io
@@ -6,21 +6,26 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import PurePath
-from typing import IO
+from typing import IO, Any
 
 from ..common.display import excerpt
 from ..common.errors import BoolangError, LimitError
 from ..common.limits import MIB
 from .columns import Rows, Unreadable
 from .delimited import delimited_rows
+from .headers import Columns, Header, labelled
+from .workbooks import sheet_rows
 
 MAX_ROW_CHARACTERS = 16 * MIB  # more than any context holds; it also stops a quote left open
 HEADER_LINES = 100  # the header must be among the first this many
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", *_WORKBOOKS, *_OTHER_SPREADSHEETS)
 
 
 def read_table(
@@ -29,11 +34,19 @@ def read_table(
     wanted: Sequence[str],
     required: Sequence[str],
     remedies: Mapping[str, str] | None = None,
-) -> Rows:
+    sheet: str | None = None,
+) -> "Table":
     """The rows that are not empty. A header must have the `required` of the `wanted` columns.
 
     `remedies` says what to do about a missing column that `--set` should not fill.
     """
+    columns, suffix = Columns(wanted, required, remedies or {}), PurePath(name).suffix.lower()
+    if suffix in _OTHER_SPREADSHEETS:
+        raise BoolangError(f"{name} is a {suffix} file", hint="save it as .xlsx, or as CSV UTF-8")
+    if suffix in _WORKBOOKS or sheet is not None:
+        if suffix in TABLE_SUFFIXES and suffix not in _WORKBOOKS:
+            raise BoolangError(f"{name} has no sheets", hint="leave out --sheet")
+        return Table(_sheet_rows(sheet_rows(stream, name, sheet), name, columns))
     lines = _lines(stream, name)
     head: list[str] = []
     for line in lines:
@@ -41,7 +54,6 @@ def read_table(
         if len(head) == HEADER_LINES or sum(map(len, head)) > MIB:
             break
     start = "".join(head).lstrip()
-    suffix = PurePath(name).suffix.lower()
     if not start:
         raise BoolangError(f"{name} is empty")
     if start.startswith("```"):
@@ -50,9 +62,30 @@ def read_table(
         hint = "write one object a line; jq -c '.[]' converts it"
         raise BoolangError(f"{name} is one JSON array, not JSONL", hint=hint)
     if suffix in _JSON_SUFFIXES or (suffix not in (".csv", ".tsv") and start.startswith("{")):
-        return _json_rows(chain(head, lines))
+        return Table(_json_rows(chain(head, lines)))
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    return delimited_rows(head, lines, name, wanted, required, remedies or {})
+    return Table(*delimited_rows(head, lines, name, columns))
+
+
+class Table(Iterator[dict[str, Any] | Unreadable]):
+    def __init__(self, rows: Rows, separator: str | None = None) -> None:
+        self._rows, self.separator = rows, separator
+
+    def __next__(self) -> dict[str, Any] | Unreadable:
+        return next(self._rows)
+
+
+def _sheet_rows(rows: Iterator[list[str]], name: str, columns: Columns) -> Rows:
+    head = list(islice(rows, HEADER_LINES))
+    readings = [Header(n, n + 1, [cell.strip() for cell in row]) for n, row in enumerate(head)]
+    for reading in readings:
+        while reading.names and not reading.names[-1]:  # cells that have a format and no text
+            reading.names.pop()
+    if not any(reading.names for reading in readings):
+        raise BoolangError(f"{name} is empty", hint="--sheet chooses another sheet")
+    header = columns.header_among(readings, name)
+    body = chain(head[header.end :], rows)
+    return (labelled(cells, header.names) for cells in body if "".join(cells).strip())
 
 
 def _lines(stream: IO[bytes], name: str) -> Iterator[str]:
@@ -61,6 +94,8 @@ def _lines(stream: IO[bytes], name: str) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if _UNDECODED.search(line):
                 hint = 'save it as UTF-8; in a spreadsheet, that is "CSV UTF-8"'
+                if number == 1 and line.startswith("PK\x03\x04"):
+                    hint = "if it is a workbook, name it .xlsx, or give --sheet"
                 raise BoolangError(f"{name} is not UTF-8 text (see line {number:,})", hint=hint)
             if len(line) > MAX_ROW_CHARACTERS:
                 limit = f"the limit of {MAX_ROW_CHARACTERS:,} characters"

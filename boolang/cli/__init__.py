@@ -23,6 +23,7 @@ COMMANDS = [
     "chat",
     "score",
     "explain",
+    "check",
     "disasm",
     "compile",
     "batch",

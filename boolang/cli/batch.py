@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from ..batching.cluster import LOCAL, check_address
-from ..batching.export import check_export_path, export_table
+from ..batching.export import check_export
 from ..batching.plan import BatchPlan
 from ..batching.runner import Numbered, Records, Runner
 from ..bytecode.binding import Params
@@ -21,10 +21,12 @@ from .common import (
 from .output import report
 from .table_common import (
     OUTPUT,
+    Layout,
     check_outputs,
     overwrite_option,
     program_and_table,
     settled,
+    table_options,
     warn_if_named_as_a_table,
 )
 from .table_job import finished_job
@@ -39,7 +41,7 @@ from .table_job import finished_job
     help="The JSONL file to write, or to carry on.  [default: standard output]",
 )
 @overwrite_option
-@click.option("--export", type=OUTPUT, help="Write the results as a .csv or .tsv, in row order.")
+@click.option("--export", type=OUTPUT, help="Write the results as a .csv, .tsv or .xlsx.")
 @click.option("--score", multiple=True, metavar="COLUMN", help="Score this column. Repeatable.")
 @click.option("--choices", metavar="COLUMN", help="Score each text in this column's list.")
 @click.option("--continuation", multiple=True, help="Score this text for each row. Repeatable.")
@@ -55,6 +57,7 @@ from .table_job import finished_job
     type=click.IntRange(min=1),
     help="With --ray: copies of the model.  [default: one a GPU, or else one a node]",
 )
+@table_options
 @program_options
 @param_options
 @model_options
@@ -70,6 +73,7 @@ def command(
     continuation: tuple[str, ...],
     ray: str | None,
     workers: int | None,
+    layout: Layout,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -77,7 +81,7 @@ def command(
 ) -> None:
     """Generate from, or score, each row of a table.
 
-    ROWS is a JSONL, CSV or TSV file, or - for standard input. Its columns fill the program's
+    ROWS is a JSONL, CSV, TSV or .xlsx file, or - for standard input. Its columns fill the program's
     parameters. If the job is stopped, the same command carries it on.
 
     \b
@@ -88,13 +92,13 @@ def command(
     check_address(ray or LOCAL)
     program, rows = program_and_table(source, arguments)
     options = with_header_bans(program, options)
-    plan = BatchPlan(program, params, options, score, continuation, choices)
+    plan = BatchPlan(program, params, options, score, continuation, choices, layout.column)
     model = settled(model, program)
     prints = str(output) == "-" or not (output or export)
     output = None if str(output) == "-" else output
     check_outputs([output, export], arguments)
     if export:
-        check_export_path(export)
+        check_export(export)
     if output:
         warn_if_named_as_a_table(output, f"for a table: -o {output.stem}.jsonl --export FILE.csv")
 
@@ -108,22 +112,20 @@ def command(
             model.load, plan, rows, count, address=ray, workers=workers, use_gpus=use_gpus
         )
 
-    with finished_job(
+    job = finished_job(
         engine,
         plan,
         model,
         rows,
         params,
+        sheet=layout.sheet,
         output=output,
         overwrite=overwrite,
-        keeps_records=bool(export),
         prints=prints,
-        beside=export,
-    ) as (results, tally):
-        if export and results:
-            export_table(results.in_order, export)
-            report("note", f"{export} has the table")
-    if tally.first_error:
-        row, reason = tally.first_error
-        count = f"{tally.errors:,} of {tally.rows:,} rows failed"
-        report("warning", f"{count}; the first is row {row}: {reason}")
+        export=export,
+    )
+    with job as (_, tally):
+        if tally.first_error:
+            row, reason = tally.first_error
+            count = f"{tally.errors:,} of {tally.rows:,} rows failed"
+            report("warning", f"{count}; the first is row {row}: {reason}")

@@ -1,9 +1,12 @@
+import json
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ..batching.identity import digest_of
 from ..bytecode.binding import Params
 from ..bytecode.conversation import takes_input
 from ..bytecode.program import bind
@@ -67,7 +70,12 @@ def command(
             super().__init__(model.load(program), program, params, options, name, progress)
 
     registry.register_model("boolang")(Model)
-    own, sys.argv = sys.argv, ["lm_eval", "run", "--model", "boolang", *flags]
+    # The harness names a run's folder and its results after this argument.
+    file = Path(arguments[0]).stem if source.expression is None else "expression"
+    digest = digest_of([program.dumps(), params, options, model.models, model.dtype])
+    named = json.dumps({"model": f"{model.name(program)}+{file}-{digest}"})
+    own = sys.argv
+    sys.argv = ["lm_eval", "run", "--model", "boolang", "--model_args", named, *flags]
     try:
         require("lm_eval.__main__", "harness").cli_evaluate()
     finally:

@@ -18,7 +18,15 @@ from .common import (
     with_header_bans,
 )
 from .output import echo_json, report
-from .table_common import OUTPUT, check_outputs, overwrite_option, program_and_table, settled
+from .table_common import (
+    OUTPUT,
+    Layout,
+    check_outputs,
+    overwrite_option,
+    program_and_table,
+    settled,
+    table_options,
+)
 from .table_job import finished_job
 
 
@@ -27,6 +35,7 @@ from .table_job import finished_job
 @click.option("--top", default=DEFAULT_TOP, show_default=True, help="The most phrases to list.")
 @click.option("-o", "--output", type=OUTPUT, help="Keep the replies here, or carry on.")
 @overwrite_option
+@table_options
 @program_options
 @param_options
 @model_options
@@ -37,6 +46,7 @@ def command(
     top: int,
     output: Path | None,
     overwrite: bool,
+    layout: Layout,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -53,7 +63,7 @@ def command(
     if str(output) == "-":
         raise click.UsageError("Standard output holds the list, so -o needs a file.")
     program, rows = program_and_table(source, arguments)
-    plan = plan_for(program, params, with_header_bans(program, options), top)
+    plan = plan_for(program, params, with_header_bans(program, options), top, layout.column)
     model = settled(model, program)
     check_outputs([output], arguments)
     with finished_job(
@@ -62,6 +72,7 @@ def command(
         model,
         rows,
         params,
+        sheet=layout.sheet,
         output=output,
         overwrite=overwrite,
         keeps_records=True,

@@ -7,24 +7,46 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, combinations
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import click
 
-from ..batching.export import SEPARATORS
+from ..batching.tables import TABLE_SUFFIXES
 from ..bytecode.program import Program
 from ..bytecode.request import check_bound
 from ..common.errors import OptionError
 from ..common.files import open_file
 from ..tuning.replies import Habit
 from .common import ModelChoice, ProgramSource, option_group
-from .inputs import read_bans
+from .inputs import assignments, read_bans
 from .output import check_output_path, report
 
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 overwrite_option = click.option(
     "--overwrite", is_flag=True, help="Replace the output instead of carrying on."
+)
+
+
+class Layout(NamedTuple):
+    """Where in a file the values are."""
+
+    sheet: str | None
+    column: dict[str, str]
+
+
+table_options = option_group(
+    "layout",
+    lambda sheet, column: Layout(sheet, dict(assignments("--column", column, "a column's name"))),
+    {
+        "column": click.option(
+            "--column",
+            multiple=True,
+            metavar="NAME=COLUMN",
+            help="Fill a parameter from a column of another name. Repeatable.",
+        ),
+        "sheet": click.option("--sheet", help="The sheet of an .xlsx.  [default: the first]"),
+    },
 )
 
 
@@ -70,6 +92,8 @@ def program_and_table(source: ProgramSource, arguments: Sequence[str]) -> tuple[
         raise click.UsageError("The program and the rows cannot both come from standard input.")
     if len(arguments) == 2 and _is_program(arguments[1]) and not _is_program(arguments[0]):
         raise click.UsageError("The program comes first, and then the table.")
+    if _is_program(arguments[-1]):
+        raise click.UsageError(f"{arguments[-1]} is a program, and a table of rows goes there.")
     program, (table,) = source.load_first(arguments)
     return program, table
 
@@ -119,5 +143,5 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | None]) 
 
 
 def warn_if_named_as_a_table(output: Path, remedy: str) -> None:
-    if output.suffix.lower() in (*SEPARATORS, ".xlsx", ".xls", ".ods"):
+    if output.suffix.lower() in set(TABLE_SUFFIXES) - {".jsonl", ".ndjson"}:
         report("warning", f"{output} will hold JSON lines, whatever its name\n  hint: {remedy}")

@@ -12,6 +12,7 @@ from typing import IO
 import click
 
 from ..batching.columns import Rows, find_column
+from ..batching.export import check_export, export_table
 from ..batching.identity import identify, survey
 from ..batching.plan import BatchPlan
 from ..batching.results import Results, Tally, open_results
@@ -42,21 +43,24 @@ def finished_job(
     rows: str,
     params: Params,
     *,
+    sheet: str | None,
     output: Path | None,
     overwrite: bool,
-    keeps_records: bool,
+    keeps_records: bool = False,
     prints: bool = False,
-    beside: Path | None = None,
+    export: Path | None = None,
 ) -> Iterator[tuple[Results | None, Tally]]:
-    """Run the table `rows`. Working files go `beside` a file that the user named, if any."""
-    beside = output or beside
+    """Run the table `rows`, and `export` it. Working files go beside those that the user named."""
+    beside, keeps_records = output or export, keeps_records or bool(export)
     folder = beside.parent if beside else None
     with ExitStack() as stack:
         stream = stack.enter_context(open_table(rows))
         if output or keeps_records:
             stream = _private_copy(stream, stack.enter_context(scratch_file(folder)), beside)
-        table = _Table(stream, table_name(rows), plan, params)
+        table = _Table(stream, table_name(rows), plan, params, sheet)
         results, count = None, table.count or 0
+        if export:
+            check_export(export, count)
         if output:
             identity = identify(plan, table.digest, model.name(), model.dtype, model.models)
             keeps_seed = plan.settings.seed is not None
@@ -69,7 +73,12 @@ def finished_job(
         elif keeps_records:
             scratch = stack.enter_context(scratch_file(folder))
             results = Results(scratch, str(beside or "the records"), count, {}, when_full=None)
-        yield results, _run(engine, table, results, output, prints)
+        tally = _run(engine, table, results, output, prints)
+        if export and results:
+            is_tsv = rows.lower().endswith(".tsv")
+            export_table(results.in_order, export, None if is_tsv else table.separator)
+            report("note", f"{export} has the table")
+        yield results, tally
 
 
 def _private_copy(stream: IO[bytes], copy: IO[bytes], beside: Path | None) -> IO[bytes]:
@@ -81,14 +90,17 @@ def _private_copy(stream: IO[bytes], copy: IO[bytes], beside: Path | None) -> IO
 
 
 class _Table:
-    def __init__(self, stream: IO[bytes], name: str, plan: BatchPlan, params: Params) -> None:
-        read = functools.partial(read_table, stream, name, plan.wanted, plan.required)
+    def __init__(
+        self, stream: IO[bytes], name: str, plan: BatchPlan, params: Params, sheet: str | None
+    ) -> None:
+        read = functools.partial(read_table, stream, name, plan.wanted, plan.required, sheet=sheet)
         self.count: int | None = None  # a pipe's is not known
         if stream.seekable():
             start = stream.tell()
             self.count, self.digest = survey(read(), name, plan)
             stream.seek(start)
         rows = read()
+        self.separator = rows.separator
         if (first := next(rows, None)) is None:
             raise BoolangError(f"{name} has no rows")
         self.rows: Rows = chain([first], rows)

@@ -38,6 +38,7 @@ from .common import (
 from .output import progress_bar, report
 from .table_common import (
     OUTPUT,
+    Layout,
     avoid_options,
     check_outputs,
     open_table,
@@ -45,6 +46,7 @@ from .table_common import (
     program_and_table,
     settled,
     table_name,
+    table_options,
     warn_if_named_as_a_table,
 )
 from .tune_report import measure_name, print_json, print_report
@@ -84,11 +86,24 @@ from .tune_report import measure_name, print_json, print_report
 )
 @click.option("--against", multiple=True, metavar="FILE", help="A rival program. Repeatable.")
 @click.option("--shots", type=int, metavar="K", help="Compare with a prompt of K examples.")
+@click.option(
+    "--target-accuracy",
+    type=float,
+    metavar="SHARE",
+    help="Find the confidence above which answers are this accurate.",
+)
+@click.option(
+    "--at-least",
+    type=float,
+    metavar="SHARE",
+    help="Exit with status 1 if the held-out result is lower.",
+)
 @click.option("--test", metavar="TABLE", help="The held-out rows.  [default: half of ROWS]")
 @click.option("--save", type=OUTPUT, help="Write the program with the best values in its header.")
 @click.option("--plot", type=OUTPUT, help="Draw the result into this .png, .svg or .pdf.")
 @click.option("-o", "--output", type=OUTPUT, help="Keep each row's result here, or carry on.")
 @overwrite_option
+@table_options
 @program_options
 @param_options
 @model_options
@@ -107,11 +122,14 @@ def command(
     max_cost: float | None,
     against: tuple[str, ...],
     shots: int | None,
+    target_accuracy: float | None,
+    at_least: float | None,
     test: str | None,
     save: Path | None,
     plot: Path | None,
     output: Path | None,
     overwrite: bool,
+    layout: Layout,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -131,6 +149,10 @@ def command(
         raise click.UsageError("Only one file can come from standard input.")
     if str(output) == "-":
         raise click.UsageError("Standard output holds the report, so -o needs a file.")
+    if at_least is not None and not 0 <= at_least <= 1:
+        raise OptionError(
+            f"--at-least takes a share from 0 to 1, not {at_least:g}", hint="80% is 0.8"
+        )
     program, rows = program_and_table(source, arguments)
     options = with_header_bans(program, options)
     rivals = dataclasses.replace(source, expressions=()).load_each(against)
@@ -146,8 +168,9 @@ def command(
         goal=Goal.of(habit, want),
         against=rivals,
         model=model.name(program),
+        column=layout.column,
     )
-    study = Study(task, suggest, max_cost, shots)
+    study = Study(task, suggest, max_cost, shots, target_accuracy)
     loaded = settled(model, program, *rivals.values(), task.judging)
     check_outputs([output, plot], arguments)
     check_outputs([output, plot, save], [rows, test])  # --save may rewrite the program itself
@@ -173,12 +196,13 @@ def command(
             required = [*(column for plan in task.plans for column in plan.required), *own]
             remedy = f"give --gold COLUMN for the right answers; {NO_GOLD}"
             remedies = dict.fromkeys(own, "correct --avoid-column" if task.goal else remedy)
-            return name, read_table(stream, name, list(wanted), required, remedies)
+            return name, read_table(stream, name, list(wanted), required, remedies, layout.sheet)
 
         examples = stack.enter_context(study.reading(table(rows), table(test) if test else None))
         results, done = None, 0
         if output:
-            more = [suggest, max_cost, shots]
+            more: list[Any] = [suggest, max_cost, shots]
+            more += ["split"] if target_accuracy and not study.search.needs_rows else []
             results = stack.enter_context(_results(output, task, more, examples, loaded, overwrite))
             if done := results.tally.rows:
                 report("note", f"carrying on: {output} has {done:,} of {len(examples):,} rows")
@@ -195,6 +219,8 @@ def command(
         with replacing(save) as file:
             file.write(program_with(tuning.best))
         report("note", f"{save} has the program with these settings")
+        if choices and continuation:
+            report("note", "a header cannot hold both kinds of labels, so give them to batch again")
         if suggest and tuning.best["bans"] and habit.column:
             report("note", "a file cannot hold each row's bans: give them with --ban, or as `ban`")
     if plot:
@@ -203,6 +229,9 @@ def command(
                 plot_costs(study, tuning, measure_name(task), plot)
             else:
                 plot_tuning(task.grid, tuning, measure_name(task), plot)
+    if at_least is not None and tuning.accuracy < at_least - 1e-9:
+        report("error", f"the held-out result, {tuning.accuracy:.4g}, is below {at_least:g}")
+        raise click.exceptions.Exit(1)
 
 
 def _results(

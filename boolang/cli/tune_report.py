@@ -6,6 +6,7 @@ from typing import Any
 
 from ..batching.runner import Record
 from ..common.display import excerpt, listed, to_json
+from ..common.errors import BoolangError
 from ..tuning.grid import Setting, describe, is_numeric, shown
 from ..tuning.outcome import Figures, Tuning
 from ..tuning.plot import curves
@@ -15,7 +16,7 @@ from ..tuning.task import Task
 from ..tuning.wording import split_header
 from .output import echo, echo_json, echo_table, report
 
-_MOST_COLUMNS = 10
+_MOST_COLUMNS = _MOST_CONFUSIONS = 10
 _REPLY_WIDTH = 150
 _COSTS = ["cost", "repetition", "tokens"]
 
@@ -63,6 +64,8 @@ def print_report(study: Study, tuning: Tuning) -> None:
         _print_replies(study, tuning, names)
     else:
         _print_changes(tuning)
+        _print_confusions(tuning)
+        _print_coverage(study, tuning)
     echo(f"\n{tuning.verdict}")
     if not (task.goal or task.plan.is_scoring or tuning.accuracy) and task.metric == "exact":
         hint = "try --metric contains or --stop; to choose among texts, --choices or --continuation"
@@ -163,6 +166,39 @@ def _print_changes(tuning: Tuning) -> None:
         echo(f"\n{verb}: {count:,} row{'s' * (count != 1)}{more}")
         for record in records:
             _print_example(record)
+
+
+def _print_confusions(tuning: Tuning) -> None:
+    if tuning.confusions:
+        rows = [[a, b, f"{count:,}"] for a, b, count in tuning.confusions[:_MOST_CONFUSIONS]]
+        left_out = len(tuning.confusions) - len(rows)
+        echo("\nConfusions" + f", less {left_out:,} rarer ones" * bool(left_out) + ":\n")
+        echo_table(["gold", "answered", "rows"], rows, 2)
+
+
+def _print_coverage(study: Study, tuning: Tuning) -> None:
+    if len(curve := tuning.coverage) > 1:
+        echo("\nKeeping only the answers that it is surest of:\n")
+        rows = [[f"{c.threshold:.4f}", f"{c.kept:.0%}", f"{c.accuracy:.1%}"] for c in curve]
+        echo_table(["confidence from", "rows kept", "accuracy"], rows, 0)
+    if not (wanted := study.target_accuracy):
+        return
+    if not curve:
+        raise BoolangError("these saved results hold no confidences", hint="add --overwrite")
+    if not (found := tuning.target):
+        echo(f"\nNo threshold reaches {wanted:.1%} on the validation rows.")
+        return
+    threshold = f"a confidence of {found.threshold:.4f} or more"
+    echo(f"\nOn the validation rows, {threshold} reaches {wanted:.1%}.")
+    if found.accuracy is None or found.interval is None:
+        echo("It keeps none of the held-out rows.")
+        return
+    low, high = found.interval
+    result = "which meets the target" if found.accuracy >= wanted else "which falls short"
+    echo(
+        f"It keeps {found.kept:.0%} of the held-out rows, at {found.accuracy:.1%} "
+        f"(95% interval {low:.1%} to {high:.1%}), {result}."
+    )
 
 
 def _print_trials(study: Study, tuning: Tuning) -> None:

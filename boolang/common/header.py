@@ -11,7 +11,7 @@ from .options import RULES, checked, flag_name, resolve_options
 from .terms import NAME, check_dialect
 
 BAN_FILE = "ban-file"  # in source alone: compiling adds the file's bans to `ban`
-_KEYS = ["model", "dialect", "models", "params", *map(flag_name, RULES)]
+_KEYS = ["model", "dialect", "models", "params", "labels", *map(flag_name, RULES)]
 _SOURCE_KEYS = [*_KEYS, BAN_FILE]
 
 
@@ -22,11 +22,14 @@ class Header:
     options: Mapping[str, Any] = field(default_factory=dict)
     params: Mapping[str, str] = field(default_factory=dict)
     models: Mapping[str, str] = field(default_factory=dict)
+    labels: str | tuple[str, ...] = ()
+    """What `batch` and `tune` choose among: texts, or the column that lists each row's."""
 
     def to_table(self) -> dict[str, Any]:
         """The settings under their header keys."""
         options = {flag_name(name): value for name, value in self.options.items()}
         table = {"model": self.model, "dialect": self.dialect, **options}
+        table["labels"] = self.labels or None
         table["models"] = dict(self.models) or None
         table["params"] = dict(self.params) or None
         return {key: value for key, value in table.items() if value is not None}
@@ -48,9 +51,10 @@ class Header:
             check_dialect(dialect)
         params = _defaults(settings.pop("params", {}))
         models = _models(settings.pop("models", {}))
+        labels = _labels(settings.pop("labels", ()))
         options = {name: checked(name, value) for name, value in settings.items()}
         resolve_options(options)  # refuses those that cannot stand together
-        return cls(model, dialect, options, params, models)
+        return cls(model, dialect, options, params, models, labels)
 
 
 def _check_size(key: str, value: object) -> None:
@@ -68,6 +72,16 @@ def _check_size(key: str, value: object) -> None:
         if not level:
             return
     raise OptionError(f"{key} is nested deeper than the limit of {MAX_NESTING}")
+
+
+def _labels(labels: object) -> str | tuple[str, ...]:
+    if labels == () or (isinstance(labels, str) and labels.strip()):
+        return labels  # type: ignore[return-value]
+    texts = tuple(labels) if isinstance(labels, list | tuple) else ()
+    if len(texts) < 2 or not all(isinstance(text, str) and text.strip() for text in texts):
+        message = "labels must be a list of two texts or more, or the name of a column"
+        raise OptionError(message, hint='as in labels = ["yes", "no"]')
+    return texts
 
 
 def _models(models: object) -> dict[str, str]:

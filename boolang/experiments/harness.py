@@ -24,7 +24,27 @@ if TYPE_CHECKING:
 Progress = Callable[[Iterable[Any], int], Iterable[Any]]
 
 _CHAT = "\0messages "  # the harness wants a conversation as one text, so this marks its JSON
-_TASK_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_TASK_OPTIONS = (*_SAMPLING, "repetition_penalty")
+# Settings of transformers' that change a text and have no counterpart, with their idle values.
+_UNMATCHED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], (1,)),
+    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens"], (0,)),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha"], (0,)),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"], ([],)),
+    **dict.fromkeys(["sequence_bias", "forced_bos_token_id", "forced_eos_token_id"], ()),
+    **dict.fromkeys(["max_new_tokens", "stop_strings", "exponential_decay_length_penalty"], ()),
+}
+
+
+def _generation_config(model: str) -> dict[str, Any]:
+    """What the model's `generation_config.json` sets. It is on disk, if the model has one."""
+    from transformers import GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(model, local_files_only=True).to_diff_dict()
+    except (OSError, ValueError):
+        return {}
 
 
 class ProgramModel(LM):
@@ -45,6 +65,13 @@ class ProgramModel(LM):
         self._is_chat = settings.chat or any(map(has_roles, program.loads))
         # The harness adds no start token that the tokenizer does not add.
         self._is_bare = settings.start_token is None and not vm.tokenizer.start_ids
+        config = _generation_config(name)
+        # As in hf, the model's own settings fill in for the task's. Its temperature never does.
+        usable = set(_TASK_OPTIONS) - {"temperature", *program.header.options}
+        self._model_options = {key: value for key, value in config.items() if key in usable}
+        self._unmatched = [
+            key for key in _UNMATCHED if config.get(key) not in (None, *_UNMATCHED[key])
+        ]
         self._own_tokens = self._scoring(self._arguments("a"), []).prompt_tokens - 1
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
@@ -122,11 +149,17 @@ class ProgramModel(LM):
         stops = [*task.pop("until"), *self._program.header.options.get("stop", ())]
         options = {"n": 1, "max_tokens": task.pop("max_gen_toks"), "stop": [*filter(None, stops)]}
         options |= {"greedy": not task.pop("do_sample"), "top_p": 1, "temperature": 1}
+        options |= self._model_options
         options |= {name: task.pop(name) for name in _TASK_OPTIONS if name in task}
         if options["greedy"]:
-            del options["temperature"], options["top_p"]
+            options = {name: v for name, v in options.items() if name not in _SAMPLING}
         else:
             options["seed"] = random.getrandbits(32)  # the harness seeds this
+        if options.get("repetition_penalty", 1) != 1:
+            message = "the repetition penalty counts only the output, and hf's the prompt too"
+            self._warn(BoolangWarning(f"{message}, so texts can differ from hf's"))
+        for name in self._unmatched:
+            self._warn(BoolangWarning(f"{name} in generation_config.json is used by hf, not here"))
         for name in task:
             self._warn(BoolangWarning(f"the task's {name} has no effect on a program"))
         options |= {name: v for name, v in self._options.items() if name in GENERATION_OPTIONS}

@@ -99,6 +99,11 @@ class GenerationJob(Job):
             hint = "it needs the trie path or GGUF, and a program with no judge or \\[last]"
             self._warnings.append(BoolangWarning(message, hint=hint))
 
+        if prompt.request.program.header.labels and grammar is None:
+            message = "the header's labels are scored by batch and tune, and this writes free text"
+            hint = "to write one of them here, give each to --choice"
+            self._warnings.append(BoolangWarning(message, hint=hint))
+
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._policy = Policy(steps, options, prompt.request.logits_processors)
         self._draft_policy = Policy(steps, options)

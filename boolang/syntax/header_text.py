@@ -50,7 +50,8 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
         table = tomllib.loads("\n" * fence.line + source.text[body.start : body.end])
     except (ValueError, RecursionError) as error:
         hint = 'a line is key = value, with text in quotes: model = "openai-community/gpt2"'
-        raise CompileError(f"the header is not valid TOML: {error}", fence, hint) from None
+        cause, place = _toml_fault(str(error), body)
+        raise CompileError(f"the header is not valid TOML: {cause}", place or fence, hint) from None
     files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) == BAN_FILE}
     try:
         header = Header.from_table(table)
@@ -64,6 +65,26 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
             raise CompileError(error.message, place, error.hint) from None
         header = replace(header, options={**header.options, "ban": bans})
     return header, closing.end()
+
+
+def _toml_fault(message: str, body: Span) -> tuple[str, Span | None]:
+    """Before Python 3.14, only the message says where."""
+    found = re.fullmatch(r"(.*) \(at (?:line (\d+), column (\d+)|end of document)\)", message, re.S)
+    if not found:
+        return message, None
+    lines = body.source.text[: body.end].split("\n")[: int(found[2] or 0) - 1]
+    start = sum(map(len, lines)) + len(lines) + int(found[3]) - 1 if found[2] else body.end
+    return found[1], Span(body.source, start, start + 1)
+
+
+def place_in_header(source: Source, key: str | None) -> Span:
+    """Where the header sets this key, or else where the program starts after it."""
+    opening = OPENING.match(source.text)
+    closing = opening and CLOSING.search(source.text, opening.end())
+    if not (opening and closing):
+        return Span(source, 0, 0)
+    found = key and _find_key(Span(source, opening.end(), closing.start()), key)
+    return found or Span(source, closing.end(), closing.end())
 
 
 def _read_bans(names: object, folder: Path | None) -> list[str]:
@@ -114,6 +135,7 @@ def _check_structure(body: Span) -> None:
 
 
 def _find_key(body: Span, key: str) -> Span | None:
-    pattern = re.compile(rf"^[ \t\[\"']*+({re.escape(key[:60])})(?![\w-])", re.MULTILINE)
+    spelled = "[-_]".join(map(re.escape, re.split("[-_]", key[:60])))
+    pattern = re.compile(rf"^[ \t\[\"']*+({spelled})(?![\w-])", re.MULTILINE | re.IGNORECASE)
     match = pattern.search(body.source.text, body.start, body.end)
     return Span(body.source, *match.span(1)) if match else None

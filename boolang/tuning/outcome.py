@@ -11,7 +11,9 @@ from ..batching.runner import Record
 from ..bytecode.program import Program
 from ..experiments.statistics import SIGNIFICANCE, PairedTest, mean_interval, paired_test
 from .contenders import Contender
+from .coverage import Confidences, Coverage
 from .grid import Setting
+from .metrics import folded
 from .replies import Habit
 
 _EXAMPLES = 3  # of the rows that were fixed, and of those that were broken
@@ -61,6 +63,12 @@ class Tuning:
     length: float | None = field(default=None, repr=False)
     plain_length: float | None = field(default=None, repr=False)
     rivals: list[Rival] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list, repr=False)
+    """For scored answers: accuracy as fewer rows are kept."""
+    target: Coverage | None = field(default=None, repr=False)
+    """At the threshold that reached `target_accuracy` on the validation rows, if one did."""
+    confusions: list[tuple[str, str, int]] = field(default_factory=list, repr=False)
+    """For fixed labels: each gold and wrong answer, with its count, the commonest first."""
     program: Program | None = field(default=None, repr=False, compare=False)
     """The program with the chosen setting in its header."""
 
@@ -109,6 +117,7 @@ class Figures:
     def __init__(self) -> None:
         self.rows = 0
         self.faults: Counter[str] = Counter()
+        self.confidences = Confidences()
         self._sums: dict[str, float] = defaultdict(float)
 
     def count(self, outcome: Record, plain: Record) -> None:
@@ -145,8 +154,9 @@ class Figures:
 class Validation:
     """Each setting's figures on the validation rows."""
 
-    def __init__(self, habit: Habit) -> None:
-        self._habit, self.plain = habit, Figures()
+    def __init__(self, habit: Habit, keeps_confidences: bool = False) -> None:
+        self._habit, self._keeps_confidences = habit, keeps_confidences
+        self.plain = Figures()
         self.words: Counter[str] = Counter()
         """How the plain replies spell the habit."""
         self.openings: Counter[str] = Counter()
@@ -164,6 +174,8 @@ class Validation:
         for setting, outcome in zip(settings, record["tried"], strict=True):
             entry = self._tried.setdefault(json.dumps(setting), (setting, Figures()))
             entry[1].count(outcome, record["plain"])
+            if self._keeps_confidences:
+                entry[1].confidences.count(outcome)
 
     def __getitem__(self, setting: Setting) -> Figures:
         return self._tried.get(json.dumps(setting), (setting, Figures()))[1]
@@ -176,8 +188,9 @@ class Validation:
 class Comparison:
     """The held-out rows: of the plain prompt, the chosen setting, and then each rival."""
 
-    def __init__(self, rivals: Sequence[Contender]) -> None:
-        self._rivals = rivals
+    def __init__(self, rivals: Sequence[Contender], labels: Sequence[str] = ()) -> None:
+        self._rivals, self._labels = rivals, {folded(label): label.strip() for label in labels}
+        self._confusions: Counter[tuple[str, str]] = Counter()
         self.figures = [Figures() for _ in range(2 + len(rivals))]
         self._scores = [array("d") for _ in self.figures]
         self._examples: dict[bool, list[Record]] = {True: [], False: []}
@@ -190,10 +203,17 @@ class Comparison:
             figures.count(outcome, record["plain"])
             scores.append(outcome["score"])
         plain, chosen = outcomes[0]["score"], outcomes[1]["score"]
+        self.figures[1].confidences.count(outcomes[1])
+        if self._labels and not chosen:
+            gold = record["gold"][0] if isinstance(record["gold"], list) else record["gold"]
+            self._confusions[self._label(gold), self._label(outcomes[1]["answer"])] += 1
         if chosen != plain and len(kept := self._examples[chosen > plain]) < _EXAMPLES:
             kept.append(record)
         if plain < 0.5 and len(self.plain_failures) < _EXAMPLES:
             self.plain_failures.append(record)
+
+    def _label(self, text: object) -> str:
+        return self._labels.get(folded(str(text)), "(other)")
 
     def _gains(self, other: Sequence[float]) -> "array[float]":
         return array("d", (b - a for a, b in zip(other, self._scores[1], strict=True)))
@@ -204,6 +224,7 @@ class Comparison:
     def outcome(self, best: Setting, validation: Validation, program: Program) -> Tuning:
         plain, chosen, *others = self.figures
         gains, test = self._gains(self._scores[0]), self._test(self._scores[0])
+        confusions = [(*pair, count) for pair, count in self._confusions.items()]
         rivals = []
         for rival, figures, scores in zip(self._rivals, others, self._scores[2:], strict=True):
             p, gain_interval = self._test(scores)
@@ -228,5 +249,7 @@ class Comparison:
             **chosen.costs,
             **{f"plain_{name}": value for name, value in plain.costs.items()},
             rivals=rivals,
+            coverage=chosen.confidences.curve(),
+            confusions=sorted(confusions, key=lambda each: (-each[2], each)),
             program=program,
         )

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..batching.plan import BatchPlan
@@ -44,6 +45,7 @@ def habits(
     params: Params | None = None,
     *,
     top: int = DEFAULT_TOP,
+    column: Mapping[str, str] | None = None,
     **options: Any,
 ) -> list[Phrase]:
     """The `top` openings and phrases that the replies repeat most, beyond what their prompts hold.
@@ -51,12 +53,16 @@ def habits(
     `options` are those of `VM.generate`. Replies are greedy unless one of them says otherwise.
     """
     check_rows(rows)
-    plan = plan_for(program, params, options, top)
+    plan = plan_for(program, params, options, top, column)
     return repeated_phrases(plan, Runner(vm, plan).records(enumerate(rows)), top)
 
 
 def plan_for(
-    program: Program, params: Params | None, options: Mapping[str, Any], top: int
+    program: Program,
+    params: Params | None,
+    options: Mapping[str, Any],
+    top: int,
+    column: Mapping[str, str] | None,
 ) -> BatchPlan:
     """Samples as `tune` does, so that it finds the habits that `tune` will count."""
     check_program(program)
@@ -64,9 +70,9 @@ def plan_for(
         raise OptionError(f"top must be a whole number, 1 or more, not {brief(top)}")
     given = {name: value for name, value in options.items() if value is not None}
     is_greedy = {*given, *program.header.options}.isdisjoint(SAMPLING)
-    return BatchPlan(
-        for_messages(program, given), params, given | ({"greedy": True} if is_greedy else {})
-    )
+    program = for_messages(replace(program, header=replace(program.header, labels=())), given)
+    given |= {"greedy": True} if is_greedy else {}
+    return BatchPlan(program, params, given, column=column)
 
 
 def repeated_phrases(plan: BatchPlan, records: Iterable[Record], top: int) -> list[Phrase]:

@@ -55,6 +55,8 @@ def tune(
     max_cost: float | None = None,
     against: Program | Sequence[Program] | Mapping[str, Program] = (),
     shots: int | None = None,
+    target_accuracy: float | None = None,
+    column: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Tuning:
     """Choose the best of `grid` on half of the rows, and test it on the rest, or on `test`.
@@ -66,20 +68,21 @@ def tune(
     """
     for table in rows, () if test is None else test:
         check_rows(table)
-    column, options = split_choices(choices, options)
+    scored, options = split_choices(choices, options)
     task = Task(
         program,
         params,
         options,
         gold=gold,
-        choices=column,
+        choices=scored,
+        column=column,
         continuation=continuation,
         metric=metric,
         grid=grid,
         goal=Goal.of(Habit.of(avoid, avoid_regex, avoid_column), want),
         against=_named(against),
     )
-    study = Study(task, suggest, max_cost, shots)
+    study = Study(task, suggest, max_cost, shots, target_accuracy)
     held_out = None if test is None else ("the test rows", test)
     with study.reading(("the rows", rows), held_out) as examples:
         return study.run(lambda: vm, examples)
@@ -99,6 +102,7 @@ class Study:
         suggest: bool = False,
         max_cost: float | None = None,
         shots: int | None = None,
+        target_accuracy: float | None = None,
     ) -> None:
         if max_cost is not None:
             if not (isinstance(max_cost, Real) and 0 <= max_cost <= math.inf):
@@ -110,14 +114,24 @@ class Study:
                 raise OptionError(f"shots must be a whole number, 1 or more, not {brief(shots)}")
             if task.goal:
                 raise OptionError("shots are rows with their gold, and these rows have none")
-        self.task, self._shots = task, shots or 0
+        if target_accuracy is not None:
+            if not (isinstance(target_accuracy, Real) and 0 < float(target_accuracy) <= 1):
+                message = "target-accuracy must be a share above 0, up to 1"
+                raise OptionError(f"{message}, not {brief(target_accuracy)}", hint="95% is 0.95")
+            if not task.plan.is_scoring:
+                hint = "give the labels to --continuation, or their column to --choices"
+                raise OptionError("only scored answers have a confidence", hint=hint)
+        self.task, self._shots, self.target_accuracy = task, shots or 0, target_accuracy
         self.search = (Suggestions if suggest else GridSearch)(task, max_cost)
-        self.validation = Validation(task.goal.habit)
+        self.validation = Validation(task.goal.habit, keeps_confidences=bool(target_accuracy))
         self.comparison = Comparison([])
 
     @contextmanager
     def reading(self, table: Table, test: Table | None) -> Iterator[Examples]:
-        task, splits = self.task, self.search.needs_rows or bool(self._shots)
+        task, splits = (
+            self.task,
+            bool(self.search.needs_rows or self._shots or self.target_accuracy),
+        )
         with scratch_file() as file:
             examples = Examples(task.plans, task.grid.axes, task.gold, task.metric, task.goal, file)
             add = functools.partial(examples.add, seed=task.plan.seed or 0)
@@ -163,7 +177,7 @@ class Study:
         runs.check_some_ran(numbers, validation.plain.rows, "row")
 
         best, rivals = self.search.best(validation), self._rivals(examples)
-        self.comparison = comparison = Comparison(rivals)
+        self.comparison = comparison = Comparison(rivals, self.task.labels)
         for record in runs.records(True, examples.rows[True], [best], rivals):
             comparison.count(record)
         runs.check_some_ran(examples.rows[True], comparison.figures[0].rows, "held-out row")
@@ -175,6 +189,10 @@ class Study:
             warnings.warn(warning, stacklevel=3)
         tuning = comparison.outcome(best, validation, with_changes(*self.saved(best)))
         self._warn_of_cost(tuning)
+        if self.target_accuracy:
+            threshold = validation[best].confidences.threshold_for(self.target_accuracy)
+            if threshold is not None:
+                tuning = replace(tuning, target=comparison.figures[1].confidences.at(threshold))
         return tuning
 
     def saved(
@@ -194,7 +212,10 @@ class Study:
             name: value if type(value) in (str, int, float) else task.plan.defaults.get(name)
             for name, value in {**task.params, **contender.params}.items()
         }
-        return program, header_changes(program, params, task.options | tried, model, models)
+        changes = header_changes(program, params, task.options | tried, model, models)
+        if task.plan.choices and task.plan.continuation:  # a header holds one kind or the other
+            return program, changes | {"labels": None}
+        return program, changes | {"labels": task.plan.choices or task.plan.continuation or None}
 
     def _rivals(self, examples: Examples) -> list[Contender]:
         task = self.task

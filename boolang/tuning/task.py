@@ -36,6 +36,7 @@ class Task:
         goal: Goal | None = None,
         against: Mapping[str, Program] | None = None,
         model: str | None = None,
+        column: Mapping[str, str] | None = None,
     ) -> None:
         """`model` is the one that runs, if the caller knows its name."""
         check_program(program)
@@ -47,6 +48,10 @@ class Task:
             message = "avoid and want judge free replies, which have no gold, choices or metric"
             raise OptionError(message, hint="give one kind of task")
         self.program = program = for_messages(program, options) if goal else program
+        if not (goal or choices or continuation):
+            labels = program.header.labels
+            choices, continuation = (labels, ()) if isinstance(labels, str) else (None, labels)
+        self._column = dict(column) if isinstance(column, Mapping) else {}
         self.params, self.gold, self.metric = dict(params or {}), gold, metric
         self.grid = Grid(program, grid)
         first, tried = self.grid.split(self.grid.settings[0])
@@ -67,13 +72,15 @@ class Task:
         if goal and settled.max_tokens < MIN_TOKENS:
             message = f"a reply of fewer than {MIN_TOKENS} tokens counts as cut off"
             raise OptionError(message, hint="raise --max-tokens")
-        header = replace(program.header, options=own, model=model or program.header.model)
+        header = replace(program.header, options=own, labels=())
+        header = replace(header, model=model or header.model)
         self.plan = plan = BatchPlan(
             replace(program, header=header),
             {name: v for name, v in first.items() if name not in header.params} | self.params,
             way | self.options,
             continuation=continuation,
             choices=choices,
+            column=column,
         )
         plan.seed = settled.seed or 0
         for name in tried:
@@ -93,6 +100,11 @@ class Task:
         self.judging = Program(tuple((judge,) for judge in goal.wanted), (), header)
         """Names the judges of `want`, so that they are bound and loaded as a program's are."""
 
+    @property
+    def labels(self) -> Sequence[str]:
+        """The answers, if every row has the same ones to choose from."""
+        return () if self.goal else self.plan.continuation or self.plan.settings.choices
+
     def contender(self, setting: Setting) -> Contender:
         params, options = self.grid.split(setting)
         return Contender(self.plan.program, self.plan.options | options, params)
@@ -101,6 +113,7 @@ class Task:
         """It samples as the program does, and for as long, unless its own header says how."""
         check_program(program)
         program, plan = for_messages(program, given) if self.goal else program, self.plan
+        program = replace(program, header=replace(program.header, labels=()))
         if program.header.model not in (None, plan.program.header.model):
             warn(f"{name} names the model {program.header.model}, but runs on the program's")
         ours, theirs = {**plan.program.header.options, **self.options}, program.header.options
@@ -110,7 +123,10 @@ class Task:
         options |= {each: value for each, value in given.items() if each not in BAN_OPTIONS}
         params = {key: v for key, v in self.params.items() if key in program.parameters}
         try:
-            rival = BatchPlan(program, params, options, (), plan.continuation, plan.choices)
+            scored = ((), plan.continuation, plan.choices)
+            readable = BatchPlan(program, params, options, *scored).wanted
+            column = {key: value for key, value in self._column.items() if key in readable}
+            rival = BatchPlan(program, params, options, *scored, column)
         except OptionError as error:
             raise OptionError(f"{name}: {error.message}", hint=error.hint) from None
         self.plans.append(rival)

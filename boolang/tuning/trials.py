@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..batching.plan import Filling, row_seed
-from ..batching.runner import Record, Records, row_error, winner
+from ..batching.runner import Record, Records, confidence, row_error, winner
 from ..bytecode.request import Request
 from ..common.errors import BoolangError, BoolangWarning
 from ..common.options import PROMPT_OPTIONS, resolve_options
@@ -132,9 +132,13 @@ class Trials:
             replies = [job.completions[0] for job in jobs]
             outcomes = task.goal.grade(replies, logprobs, example.words, self._judges)
         else:
-            answers = self._answers(example, jobs)
+            scores = self._scores(jobs) if task.plan.is_scoring else []
+            answers = [winner(example.choices, each) or "" for each in scores]
+            answers = answers or [job.completions[0].text for job in jobs]
             grades = {answer: grade(task.metric, answer, example.gold) for answer in set(answers)}
             outcomes = [{"answer": answer, "score": grades[answer]} for answer in answers]
+            for outcome, each in zip(outcomes, scores, strict=False):
+                outcome["confidence"] = confidence(each)
         rest = iter(outcomes)
         given = {name: value for name, value in filling.params.items() if name in filling.own}
         record = {
@@ -147,14 +151,11 @@ class Trials:
             record["rivals"] = [{"name": rival.name} | next(rest) for rival in self._rivals]
         return record | ({"avoid": list(example.words)} if example.words else {})
 
-    def _answers(self, example: Example, jobs: Sequence[Any]) -> list[str]:
-        if not self._task.plan.is_scoring:
-            return [job.completions[0].text for job in jobs]
+    def _scores(self, jobs: Sequence[Any]) -> list[list[float]]:
         swept = {
             index: each
             for indices, job in zip(self._sweeps, jobs[1:], strict=False)
             for index, each in zip(indices, job.sweep, strict=True)
         }
         rivals = [job.scores for job in jobs[1 + len(self._sweeps) :]]
-        ordered = [jobs[0].scores, *(swept[index] for index in sorted(swept)), *rivals]
-        return [winner(example.choices, each) or "" for each in ordered]
+        return [jobs[0].scores, *(swept[index] for index in sorted(swept)), *rivals]

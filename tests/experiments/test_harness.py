@@ -1,5 +1,6 @@
 import functools
 import json
+import shutil
 
 import pytest
 
@@ -93,6 +94,26 @@ def test_the_command_runs_a_local_task(cli, tiny, models, tmp_path, monkeypatch)
     right = [(scores[2 * n + 1] > scores[2 * n]) == n % 2 for n in range(6)]
     assert saved["results"]["odd"]["acc,none"] == sum(right) / 6
     assert saved["config"]["boolang"]["program"] == r"\(input)"
+    assert saved["model_name"].startswith(f"{tiny}+expression-")
+    cli("eval", "harness", "-e", r"\(input)~", "--model", tiny, "--", *flags, "--limit", 1)
+    assert len(list((tmp_path / "out").iterdir())) == 2
+
+
+def test_the_models_generation_config_counts_as_in_hf(tiny, tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    folder = str(shutil.copytree(tiny, tmp_path / "model"))
+    config = tmp_path / "model" / "generation_config.json"
+    config.write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    asked = requests(("Q", {"until": [], "max_gen_toks": 6, "do_sample": True, "temperature": 5.0}))
+    vm, (expected,) = boolang.VM(folder), HFLM(folder, device="cpu").generate_until(asked)
+    (text,) = ProgramModel(vm, INPUT, {}, {}, folder).generate_until(asked)
+    assert text.rstrip("\ufffd") == expected.rstrip("\ufffd")
+
+    config.write_text(json.dumps({"repetition_penalty": 1.1, "no_repeat_ngram_size": 2}))
+    with pytest.warns(BoolangWarning) as caught:
+        ProgramModel(vm, INPUT, {}, {}, folder).generate_until(asked)
+    assert ["penalty" in str(each.message) for each in caught] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import click
 
+from ...batching.tables import TABLE_SUFFIXES
 from ...bytecode.conversation import BLANK
 from ...bytecode.program import Program, bind
 from ...common.errors import BoolangError, OptionError
@@ -69,6 +70,12 @@ def load_file(file: str, dialect: str | None, max_variants: int) -> Compiled:
         char in file for char in [" ", "{", *DIALECTS[DEFAULT_DIALECT]]
     ):
         raise BoolangError(f"there is no file {file!r:.80}", hint="an expression goes after -e")
+    if os.path.splitext(file)[1].lower() in TABLE_SUFFIXES:
+        raise BoolangError(
+            f"{file} is a table, and a program goes here",
+            hint="a table follows the program in batch, habits, tune and bake; "
+            "to put its text in a prompt, give --set-file NAME=PATH",
+        )
     return load_program(file, dialect, max_variants)
 
 
