@@ -66,9 +66,12 @@ class Suggestions(GridSearch):
         start = {"weight": _FIRST_WEIGHT, "cutoff": _CUTOFFS[0], "bans": False}
         wordings = [wording | start for wording in self._wordings(validation)]
         yield wordings
+        first, *others = ranked(wordings)
+        # A strong wording that costs too much may do best of all at a lower weight.
+        strongest = sorted(others, key=lambda each: validation[each].rank(None), reverse=True)
         weights = [
             wording | {"weight": weight}
-            for wording in ranked(wordings)[:2]
+            for wording in [first, *strongest[:1]]
             for weight in self._weights(validation[wording].added_cost)
         ]
         yield weights
