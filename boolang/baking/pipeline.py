@@ -61,6 +61,7 @@ def bake(
     epochs: int = Training.epochs,
     learning_rate: float = Training.learning_rate,
     merge: bool = False,
+    column: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Baking:
     """Train a LoRA adapter to write as the program does, and measure it on held-out rows.
@@ -76,7 +77,8 @@ def bake(
         raise OptionError(f"the folder must be a path, not {type(folder).__name__}")
     check_rows(rows)
     habit = Habit.of(avoid, avoid_regex, avoid_column)
-    plan = BakePlan(program, prompt, params, options, habit, Training(rank, epochs, learning_rate))
+    training = Training(rank, epochs, learning_rate)
+    plan = BakePlan(program, prompt, params, options, habit, training, column)
     name, settings = _origin(vm)
     bound = {**program.header.models, **engine_of(vm).bound}
     named = {each: _label(bound.get(each)) for each in (*program.model_names, *program.judge_names)}

@@ -61,8 +61,12 @@ class BakePlan:
         options: Mapping[str, Any],
         habit: Habit,
         training: Training,
+        column: Mapping[str, str] | None = None,
     ) -> None:
         check_program(program)
+        if program.header.labels:
+            hint = "to have it write a label, list them as `choices` in place of `labels`"
+            raise OptionError("this program scores labels, and writes no reply to learn", hint=hint)
         if prompt is not None:
             check_program(prompt)
         params = dict(params or {})
@@ -77,11 +81,15 @@ class BakePlan:
         """The student's: one variant, with nothing in its header that steers."""
         own = {name: value for name, value in params.items() if name in self.prompt.parameters}
         shared = {k: v for k, v in params.items() if k in program.parameters or k not in own}
-        self.teacher = BatchPlan(program, shared, {**options, "seed": self.seed})
+        self.teacher = BatchPlan(program, shared, {**options, "seed": self.seed}, column=column)
         try:
             # An empty prompt takes a row's message as one that is only a system message does.
             reader = self.prompt if self.prompt.loads[0] else _ONLY_A_SYSTEM_MESSAGE
-            self.student = BatchPlan(reader, own, {})
+            readable = BatchPlan(reader, own, {}).wanted
+            renamed = {
+                name: each for name, each in self.teacher.renamed.items() if name in readable
+            }
+            self.student = BatchPlan(reader, own, {}, column=renamed)
         except OptionError as error:
             raise OptionError(
                 f"in the student's prompt, {error.message}", hint=error.hint
@@ -90,10 +98,10 @@ class BakePlan:
             message = f"the prompt's header sets {listed(map(flag_name, sorted(unused)))} in vain"
             self.teacher.warn(BoolangWarning(message, hint="the program's options are used"))
 
-        column = [self.habit.column] if self.habit.column else []
-        self.wanted = list(dict.fromkeys([*self.teacher.wanted, *self.student.wanted, *column]))
+        words = [self.habit.column] if self.habit.column else []
+        self.wanted = list(dict.fromkeys([*self.teacher.wanted, *self.student.wanted, *words]))
         self.required = list(
-            dict.fromkeys([*self.teacher.required, *self.student.required, *column])
+            dict.fromkeys([*self.teacher.required, *self.student.required, *words])
         )
 
     @property

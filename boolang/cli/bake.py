@@ -24,9 +24,18 @@ from .common import (
     param_options,
     program_options,
     run_options,
+    with_header_bans,
 )
 from .output import echo, echo_json, echo_table, progress_bar, report
-from .table_common import avoid_options, open_table, program_and_table, settled, table_name
+from .table_common import (
+    Layout,
+    avoid_options,
+    open_table,
+    program_and_table,
+    settled,
+    table_name,
+    table_options,
+)
 
 if TYPE_CHECKING:
     from ..vm import VM
@@ -56,6 +65,7 @@ _SHOWN_CHARACTERS = 200
     "--learning-rate", default=Training.learning_rate, show_default=True, help="At its peak."
 )
 @avoid_options
+@table_options
 @program_options
 @param_options
 @model_options
@@ -70,6 +80,7 @@ def command(
     epochs: int,
     learning_rate: float,
     habit: Habit,
+    layout: Layout,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -89,8 +100,17 @@ def command(
     if str(output) == "-":
         raise click.UsageError("Standard output holds the report, so -o needs a folder.")
     program, table = program_and_table(source, arguments)
+    options = with_header_bans(program, options)
     student = None if prompt is None else source.load_each([prompt])[prompt]
-    plan = BakePlan(program, student, params, options, habit, Training(rank, epochs, learning_rate))
+    plan = BakePlan(
+        program,
+        student,
+        params,
+        options,
+        habit,
+        Training(rank, epochs, learning_rate),
+        layout.column,
+    )
     chosen = settled(model, program)
 
     def load() -> "VM":
@@ -103,7 +123,12 @@ def command(
     with scratch_file() as file:
         with open_table(table) as stream:
             name = table_name(table)
-            rows = Rows(read_table(stream, name, plan.wanted, plan.required), name, plan, file)
+            rows = Rows(
+                read_table(stream, name, plan.wanted, plan.required, sheet=layout.sheet),
+                name,
+                plan,
+                file,
+            )
         job = Bake(plan, rows, base, output, _progress)
         if job.folder.manifest:
             state = "is baked already" if job.folder.is_finished else "is partly baked: carrying on"

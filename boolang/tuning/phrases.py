@@ -136,8 +136,8 @@ def _frequent_runs(
     found: dict[Words, set[int]] = {}
     spellings: dict[Words, str] = {}
     # A run so far: its reply, its words, and where it starts and ends there.
-    runs = [
-        (index, (_folded(word[0]),), *word.span())
+    runs: list[tuple[int, Words, int, int]] = [
+        (index, (_folded(word[0]),), word.start(), word.end())
         for index, reply in enumerate(replies)
         for word in WORD.finditer(reply)
     ]
