@@ -27,18 +27,18 @@ class Columns(NamedTuple):
     remedies: Mapping[str, str]
     """What to do about a missing column that `--set` should not fill."""
 
-    def _matches(self, header: Header) -> int:
+    def matches(self, header: Header) -> int:
         return len(set(map(column_key, self.wanted)) & set(map(column_key, header.names)))
 
     def header_among(self, readings: Iterable[Header], table: str) -> Header:
         """The one that has the most wanted columns."""
         found = [each for each in readings if each.named]
-        found.sort(key=lambda each: (-self._matches(each), each.start, -len(each.names)))
+        found.sort(key=lambda each: (-self.matches(each), each.start, -len(each.names)))
         best = found[0] if found else Header(0, 0, [], ",")
         if len(best.named) == 1 and best.names[0]:  # a title may be a column's name: "Animal"
             below = min((each.start for each in found if each.start >= best.end), default=None)
             wider = (each for each in found if each.start == below and len(each.named) > 1)
-            best = next((e for e in wider if self._matches(e) >= self._matches(best)), best)
+            best = next((e for e in wider if self.matches(e) >= self.matches(best)), best)
         self._check(best, table)
         return best
 
@@ -46,7 +46,7 @@ class Columns(NamedTuple):
         absent = [column for column in self.wanted if find_column(column, header.named) is None]
         # A user's messages may be a table's only column, under any name.
         is_only = MESSAGE_COLUMNS[0] in self.wanted and len(header.names) == 1
-        is_known = is_only or self._matches(header)
+        is_known = is_only or self.matches(header)
         if missing := [column for column in absent if column in self.required or not is_known]:
             has = listed([excerpt(column, 30) for column in header.named[:12]] or ["nothing"])
             name = "message" if "message" in missing and not self.required else missing[0]

@@ -11,12 +11,12 @@ from pathlib import PurePath
 from typing import IO, Any
 
 from ..common.display import excerpt
-from ..common.errors import BoolangError, LimitError
+from ..common.errors import BoolangError, LimitError, notes
 from ..common.limits import MIB
 from .columns import Rows, Unreadable
 from .delimited import delimited_rows
 from .headers import Columns, Header, labelled
-from .workbooks import sheet_rows
+from .workbooks import sheets
 
 MAX_ROW_CHARACTERS = 16 * MIB  # more than any context holds; it also stops a quote left open
 HEADER_LINES = 100  # the header must be among the first this many
@@ -46,7 +46,7 @@ def read_table(
     if suffix in _WORKBOOKS or sheet is not None:
         if suffix in TABLE_SUFFIXES and suffix not in _WORKBOOKS:
             raise BoolangError(f"{name} has no sheets", hint="leave out --sheet")
-        return Table(_sheet_rows(sheet_rows(stream, name, sheet), name, columns))
+        return Table(_sheet_rows(sheets(stream, name, sheet), name, columns))
     lines = _lines(stream, name)
     head: list[str] = []
     for line in lines:
@@ -75,17 +75,26 @@ class Table(Iterator[dict[str, Any] | Unreadable]):
         return next(self._rows)
 
 
-def _sheet_rows(rows: Iterator[list[str]], name: str, columns: Columns) -> Rows:
-    head = list(islice(rows, HEADER_LINES))
+def _sheet_rows(book: Mapping[str, Iterator[list[str]]], name: str, columns: Columns) -> Rows:
+    """Those of the first sheet that names the most wanted columns."""
+    heads = {title: list(islice(rows, HEADER_LINES)) for title, rows in book.items()}
+    readings = {title: _readings(head) for title, head in heads.items() if any(map(any, head))}
+    if not readings:
+        raise BoolangError(f"{name} is empty")
+    title = max(readings, key=lambda title: max(map(columns.matches, readings[title])))
+    if len(readings) > 1:
+        notes.info(f"reading the sheet {excerpt(title)} of {name}; --sheet chooses another")
+    header = columns.header_among(readings[title], name)
+    body = chain(heads[title][header.end :], book[title])
+    return (labelled(cells, header.names) for cells in body if "".join(cells).strip())
+
+
+def _readings(head: list[list[str]]) -> list[Header]:
     readings = [Header(n, n + 1, [cell.strip() for cell in row]) for n, row in enumerate(head)]
     for reading in readings:
         while reading.names and not reading.names[-1]:  # cells that have a format and no text
             reading.names.pop()
-    if not any(reading.names for reading in readings):
-        raise BoolangError(f"{name} is empty", hint="--sheet chooses another sheet")
-    header = columns.header_among(readings, name)
-    body = chain(head[header.end :], rows)
-    return (labelled(cells, header.names) for cells in body if "".join(cells).strip())
+    return readings
 
 
 def _lines(stream: IO[bytes], name: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 from zlib import error as ZlibError
 
 from ..common.display import excerpt, listed
-from ..common.errors import BoolangError, BoolangWarning, LimitError, notes, require
+from ..common.errors import BoolangError, BoolangWarning, LimitError, require
 from ..common.files import replacing_bytes
 from .columns import find_column
 from .number_formats import UnknownFormat, plain, shown
@@ -22,16 +22,26 @@ _MAX_CHARACTERS = 32_767  # in a cell
 _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def sheet_rows(stream: IO[bytes], name: str, sheet: str | None) -> Iterator[list[str]]:
-    """Each row's cells as they are shown. With no `sheet`, the first that is not hidden."""
+def sheets(stream: IO[bytes], name: str, sheet: str | None) -> dict[str, Iterator[list[str]]]:
+    """The named sheet, or else all that are not hidden: each row's cells, as they are shown."""
     openpyxl = require("openpyxl", "xlsx")
     with _readable(name):
         file = stream if stream.seekable() else io.BytesIO(stream.read())
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        rows = _choose(book, name, sheet)
-        rows.reset_dimensions()  # some programs state too few
-        unknown: set[str] = set()
-        for row in rows:
+    titles: list[Any] = [each.title for each in book.worksheets if each.sheet_state == "visible"]
+    if sheet is not None:
+        if (title := find_column(sheet, [each.title for each in book.worksheets])) is None:
+            names = listed([excerpt(each, 40) for each in titles] or ["none"])
+            raise BoolangError(f"{name} has no sheet {excerpt(sheet)}", hint=f"it has {names}")
+        titles = [title]
+    return {title: _rows(book[title], name) for title in titles}
+
+
+def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
+    unknown: set[str] = set()
+    with _readable(name):
+        sheet.reset_dimensions()  # some programs state too few
+        for row in sheet:
             yield [_text(cell, unknown) for cell in row]
 
 
@@ -42,18 +52,6 @@ def _readable(name: str) -> Iterator[None]:
     except (BadZipFile, ZlibError, KeyError, IndexError, ValueError, SyntaxError, OSError) as error:
         hint = "save it again as .xlsx with no password, or as CSV UTF-8"
         raise BoolangError(f"{name} cannot be read as .xlsx ({error})", hint=hint) from None
-
-
-def _choose(book: Any, name: str, sheet: str | None) -> Any:
-    visible = [each.title for each in book.worksheets if each.sheet_state == "visible"]
-    names = listed([excerpt(title, 40) for title in visible] or ["none"])
-    if sheet is None:
-        if len(visible) > 1:
-            notes.info(f"{name} has the sheets {names}: the first is read, unless --sheet is given")
-        return book[visible[0]]
-    if (title := find_column(sheet, [each.title for each in book.worksheets])) is None:
-        raise BoolangError(f"{name} has no sheet {excerpt(sheet)}", hint=f"it has {names}")
-    return book[title]
 
 
 def _text(cell: Any, unknown: set[str]) -> str:

@@ -45,7 +45,9 @@ table_options = option_group(
             metavar="NAME=COLUMN",
             help="Fill a parameter from a column of another name. Repeatable.",
         ),
-        "sheet": click.option("--sheet", help="The sheet of an .xlsx.  [default: the first]"),
+        "sheet": click.option(
+            "--sheet", help="The sheet of an .xlsx.  [default: the one with the columns]"
+        ),
     },
 )
 

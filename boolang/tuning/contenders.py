@@ -9,16 +9,15 @@ from typing import Any
 
 from ..batching.plan import BatchPlan, Filling, row_seed
 from ..bytecode.conversation import INPUT, with_messages
-from ..bytecode.instructions import has_roles, split_directives
+from ..bytecode.instructions import Load, has_roles, split_directives
 from ..bytecode.program import Program, bind
 from ..common.display import listed
 from ..common.terms import Param, Part, Role
-from ..compiler import compile_source
 from ..lexer import escape
 from .examples import Example
 from .metrics import folded
 from .replies import Goal
-from .wording import plain_source, source_of, with_instruction
+from .wording import source_of, with_instruction
 
 BAN_OPTIONS = ("ban", "ban_regex", "backtrack")
 
@@ -57,7 +56,7 @@ def asked(plan: BatchPlan, goal: Goal, seen: Counter[str]) -> Contender:
     if goal.wanted:
         sentences.append(f"Make your reply {escape(goal.qualities)}.")
     program = with_instruction(plan.program, " ".join(sentences), plan.settings.chat)
-    command = command_for(plan, plain_source(program))
+    command = command_for(plan, program.loads[0])
     return replace(without_bans(program, plan.options), name="asked", command=command)
 
 
@@ -65,7 +64,7 @@ def banned(plan: BatchPlan, goal: Goal) -> Contender:
     habit, plain = goal.habit, without_bans(plan.program.first_variant(), plan.options)
     options = {**plain.options, "ban": habit.phrases, "ban_regex": habit.regexes, "backtrack": True}
     flags = [*habit.ban_flags, *["--ban", "WORD"] * bool(habit.column), "--backtrack"]
-    command = command_for(plan, plain_source(plan.program), *flags)
+    command = command_for(plan, plain.program.loads[0], *flags)
     return Contender(plain.program, options, {}, bool(habit.column), name="banned", command=command)
 
 
@@ -86,7 +85,7 @@ def few_shot(plan: BatchPlan, plain: Contender, rows: Iterable[Example], count: 
     turns = (i for i, part in enumerate(parts) if isinstance(part, Role) and part.name != "system")
     place = next(turns, len(parts)) if has_roles(parts) else 0
     load = (*directives, *parts[:place], *shots, *parts[place:])
-    command = command_for(plan, source_of(load))
+    command = command_for(plan, load)
     program = replace(plain.program, loads=(load,))
     return Contender(program, plain.options, name=f"{count}-shot", command=command)
 
@@ -113,15 +112,17 @@ def _shot(plan: BatchPlan, example: Example) -> list[Part]:
     return [*parts, Role("assistant"), answer]
 
 
-def command_for(plan: BatchPlan, source: str, *flags: str) -> str:
+def command_for(plan: BatchPlan, load: Load, *flags: str) -> str:
     """It holds the prompt itself, since `--save` may replace the program's file."""
-    program = compile_source(source).program
-    is_chat = plan.settings.chat or has_roles(program.loads[0])
-    names = [name for name in program.parameters if not (is_chat and name == INPUT.name)]
-    words = ["boolang", "chat" if is_chat else "run", "-e", source.replace(" \\\n", " ")]
+    names = list(Program((load,), ()).parameters)
+    is_chat = (plan.settings.chat or has_roles(load)) and not plan.is_scoring
+    is_chat = is_chat and set(names) <= {INPUT.name, *plan.defaults}
+    words = ["boolang", "chat" if is_chat else "run", "-e", source_of(load, before_role="")]
     words += ["--model", plan.program.header.model] if plan.program.header.model else []
+    words += ["--chat"] * (plan.settings.chat and not is_chat)
     for name in names:
-        words += ["--set", f"{name}={plan.defaults.get(name, 'TEXT')}"]
+        if not (is_chat and name == INPUT.name):
+            words += ["--set", f"{name}={plan.defaults.get(name, 'TEXT')}"]
     return shlex.join([*words, *flags])
 
 

@@ -21,11 +21,11 @@ def split_header(source: str) -> tuple[str, str]:
     return "", source
 
 
-def source_of(load: Load) -> str:
+def source_of(load: Load, before_role: str = "\n") -> str:
     """Source for one variant."""
     directives, parts = split_directives(load)
     pieces = [
-        "\n" * bool(index) + f"{part} " if isinstance(part, Role) else _piece(part)
+        before_role * bool(index) + f"{part} " if isinstance(part, Role) else _piece(part)
         for index, part in enumerate(parts)
     ]
     return "".join([*map(str, directives), *pieces])

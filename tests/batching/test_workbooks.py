@@ -63,8 +63,9 @@ def test_a_sheet_with_a_title_and_gaps(openpyxl):
             {"Text": "a\nb", "Id": "007", "column 4": "x"},
             {"Text": "0.5", "Id": None},
         ]
+        assert rows_of(book) == rows_of(book, "May tickets")
     with pytest.raises(BoolangError, match="has no column text"):
-        rows_of(book)
+        rows_of(book, "Sheet")
     with pytest.raises(BoolangError, match='it has "Sheet" and "May tickets"'):
         rows_of(book, "June")
 
