@@ -221,7 +221,7 @@ def test_two_jobs_cannot_write_one_file(run, out, tmp_path):
         ("animal,id\n" + "a,1\n" * 500 + '"open,1\nb,2\n', [], "opens on line 502"),
         ("animal\na\n", ["--workers", 2], "needs --ray"),
         ("animal\na\n", ["--ray", "ray://127.0.0.1:10001"], "with --ray auto"),
-        ("animal\na\n", ["--export", "out.xlsx"], "a .csv or a .tsv"),
+        ("animal\na\n", ["--export", "out.ods"], "a .csv, .tsv or .xlsx"),
         ("animal\na\n", ["-o", "both.csv", "--export", "./both.csv"], "two outputs"),
         ("animal\na\n", ["--regex", "("], "regex"),
         ("animal\na\n", ["another.csv"], "one table"),

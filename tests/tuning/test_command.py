@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -77,7 +78,8 @@ def test_the_stored_format(cli, loads, tmp_path):
     out.write_bytes(golden.splitlines(keepends=True)[0])
     rows = "".join(json.dumps(row) + "\n" for row in questions(4))
     result = cli("tune", "-e", SOURCE, "-", *LABELS, "--try", "w=0,3", "-o", out, stdin=rows)
-    assert (result.exit_code, out.read_bytes()) == (0, golden)
+    added = re.compile(rb', "confidence": [\d.]+')
+    assert (result.exit_code, added.sub(b"", out.read_bytes())) == (0, golden)
 
 
 def test_saving_changes_only_the_values(run, tmp_path):
@@ -85,7 +87,9 @@ def test_saving_changes_only_the_values(run, tmp_path):
     path.write_text(f'+++\n# Mine\nPer = "char"\n\n[params]\nw = 1 # strength\n+++\n{SOURCE}\n')
     tried = ["--try", "w=0,3", "--try", "per=none", "--try", "rule=whole", "-m", "a/b"]
     assert run(*tried, "--save", path, program=[path]).exit_code == 0
-    header = '# Mine\nmodel = "a/b"\nrule = "whole"\n\n[params]\nw = 3 # strength'
+    header = (
+        '# Mine\nmodel = "a/b"\nrule = "whole"\nlabels = "options"\n\n[params]\nw = 3 # strength'
+    )
     assert path.read_text() == f"+++\n{header}\n+++\n{SOURCE}\n"
 
 
