@@ -1,4 +1,5 @@
 import csv
+import gc
 import itertools
 import json
 import math
@@ -106,7 +107,12 @@ def test_memory_does_not_grow_with_the_rows():
         tracemalloc.stop()
         return size
 
-    assert peak(800) < peak(200) + 150_000
+    gc.disable()  # a full collection empties Python's free lists, whose refilling looks like growth
+    try:
+        list(batch(vm, PROGRAM, animals(800), max_tokens=1, greedy=True))  # fills them
+        assert peak(800) < peak(200) + 150_000
+    finally:
+        gc.enable()
 
 
 def test_bad_rows_become_records_and_the_job_goes_on():
