@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ...trie.attention import AttentionLayer
 from ...trie.prefixes import Segment
-from ..layers import KernelEmbedding, KernelLinear
 from ..trie_runner import TrieRunner
 from . import Kernel
 from .matrix import Arena, MatrixStruct, floats
@@ -117,9 +116,7 @@ class _Description:
             width=width,
         ), layers
 
-    def _matrix(
-        self, layer: KernelLinear | KernelEmbedding, inputs: int, outputs: int | None = None
-    ) -> MatrixStruct:
+    def _matrix(self, layer: Any, inputs: int, outputs: int | None = None) -> MatrixStruct:
         matrix, bias = layer.matrix, getattr(layer, "wide_bias", None)
         if matrix.inputs != inputs or outputs not in (None, matrix.outputs):
             shape = f"[{matrix.outputs}, {matrix.inputs}]"
