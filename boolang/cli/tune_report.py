@@ -70,6 +70,9 @@ def print_report(study: Study, tuning: Tuning) -> None:
     if not (task.goal or task.plan.is_scoring or tuning.accuracy) and task.metric == "exact":
         hint = "try --metric contains or --stop; to choose among texts, --choices or --continuation"
         report("note", f"no generated answer equals its gold\n  hint: {hint}")
+    is_plain = len(task.program.loads) == 1 and not (task.plan.settings.ban or tuning.trials)
+    if task.goal and is_plain and not (task.plan.settings.ban_regex or task.against):
+        report("note", "the program is the plain prompt\n  hint: --suggest writes one that steers")
     if task.goal.habit and tuning.plain_accuracy == 1:
         report(
             "note", "no plain reply has the habit\n  hint: `boolang habits` lists what they repeat"

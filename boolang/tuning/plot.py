@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,16 @@ def plot_costs(study: Study, tuning: Tuning, measure: str, path: Path) -> None:
         panel.set_title(f"{tuning.choosing_rows:,} validation rows", fontsize=10)
     names = ["plain", "program", *(rival.name for rival in tuning.rivals)]
     intervals = [tuning.plain_interval, tuning.interval, *(each.interval for each in tuning.rivals)]
-    sides = zip(names, study.comparison.figures, intervals, _colours(), strict=False)
-    for name, figures, interval, colour in sides:
-        held_out.plot([figures.added_cost] * 2, [100 * end for end in interval], color=colour)
-        held_out.plot(figures.added_cost, 100 * figures.accuracy, "o", color=colour)
-        _label(held_out, name, (figures.added_cost, 100 * figures.accuracy))
+    # Sides often tie, so each has a hollow marker of its own, which hides no other.
+    sides = zip(
+        names, study.comparison.figures, intervals, _colours(), cycle("os^vD<>"), strict=False
+    )
+    for name, figures, interval, colour, marker in sides:
+        added, accuracy = figures.added_cost, 100 * figures.accuracy
+        held_out.plot([added] * 2, [100 * end for end in interval], color=colour, linewidth=1)
+        held_out.plot(added, accuracy, marker, color=colour, fillstyle="none", ms=9, label=name)
+    for text in held_out.legend(fontsize=8, frameon=False).get_texts():
+        text.set_parse_math(False)
     held_out.set_title(f"{tuning.rows:,} {'held-out ' * bool(tried)}rows", fontsize=10)
     for panel in figure.axes:
         panel.set_xlabel("cost over the plain prompt's, in nats a token")
