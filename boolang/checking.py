@@ -71,10 +71,12 @@ def _faults(program: Program, source: Source) -> list[BoolangError | BoolangWarn
     for name, value in header.options.items():
         with _noting(found, place_in_header(source, name)):
             check_without_model(resolve_options({name: value}))
-    for name in header.params:
+    for name in header.params.keys() - {header.labels}:
         for warning in unused_parameters(program, {name: ""}):
             found.append(
-                BoolangWarning(warning.message, place_in_header(source, name), warning.hint)
+                BoolangWarning(
+                    warning.message, place_in_header(source, name, "params"), warning.hint
+                )
             )
 
     numbers = {
@@ -87,7 +89,7 @@ def _faults(program: Program, source: Source) -> list[BoolangError | BoolangWarn
     numbers |= {p.count.name for p in parts if isinstance(p, Last) and isinstance(p.count, Param)}
     ones = dict.fromkeys(program.parameters, "1")  # it passes as text, and as a number
     for name in sorted(numbers & header.params.keys()):
-        with _noting(found, place_in_header(source, name)):
+        with _noting(found, place_in_header(source, name, "params")):
             bind(program, ones | {name: header.params[name]})
     if any(isinstance(each, BoolangError) for each in found):
         return found

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..common.display import excerpt, listed
 from ..common.errors import OptionError, did_you_mean
 
+MESSAGES = "messages"  # the column of a whole conversation
 MESSAGE_COLUMNS = ("message", "input", "prompt", "question", "text")  # for a user's message
 
 _GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")

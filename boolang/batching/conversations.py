@@ -8,9 +8,7 @@ from ..bytecode.program import Program
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangWarning, OptionError
 from ..common.terms import Param, Role
-from .columns import MESSAGE_COLUMNS, as_list, as_text, cell, find_column
-
-MESSAGES = "messages"
+from .columns import MESSAGE_COLUMNS, MESSAGES, as_list, as_text, cell, find_column
 
 
 class Conversations:
@@ -62,10 +60,11 @@ class Conversations:
     def _user_message(
         self, row: Mapping[Any, Any], own: Collection[str], warn: Callable[[BoolangWarning], None]
     ) -> str | None:
-        """In a row that gives the program nothing else: a column of a usual name, or the only."""
+        """From a column of a usual name, or the only one, unless others are the program's own."""
         found = (find_column(name, row) for name in self._message_columns)
         column = next((each for each in found if each is not None), None)
-        if any(name in self._parameters for name in own):
+        named = [name for name in self._parameters if find_column(name, row) is not None]
+        if INPUT.name in named or (named and self.placeholder):
             if column is not None and self.placeholder:
                 hint = f"to use it, end the program with \\@user \\({column})"
                 warn(BoolangWarning(f"the column {column} is not used", hint=hint))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangError, did_you_mean
-from .columns import MESSAGE_COLUMNS, column_key, find_column
+from .columns import MESSAGE_COLUMNS, MESSAGES, column_key, find_column
 
 
 class Header(NamedTuple):
@@ -27,8 +27,11 @@ class Columns(NamedTuple):
     remedies: Mapping[str, str]
     """What to do about a missing column that `--set` should not fill."""
 
-    def matches(self, header: Header) -> int:
-        return len(set(map(column_key, self.wanted)) & set(map(column_key, header.names)))
+    def matches(self, header: Header) -> float:
+        """The names for a user's message are usual words, so together they count for a half."""
+        found = set(map(column_key, self.wanted)) & set(map(column_key, header.names))
+        usual = set(MESSAGE_COLUMNS) - set(self.required) if MESSAGES in self.wanted else set()
+        return len(found - usual) + bool(found & usual) / 2
 
     def header_among(self, readings: Iterable[Header], table: str) -> Header:
         """The one that has the most wanted columns."""
@@ -38,9 +41,16 @@ class Columns(NamedTuple):
         if len(best.named) == 1 and best.names[0]:  # a title may be a column's name: "Animal"
             below = min((each.start for each in found if each.start >= best.end), default=None)
             wider = (each for each in found if each.start == below and len(each.named) > 1)
-            best = next((e for e in wider if self.matches(e) >= self.matches(best)), best)
+            best = next((each for each in wider if self._outranks(each, best, found)), best)
         self._check(best, table)
         return best
+
+    def _outranks(self, wider: Header, title: Header, readings: Sequence[Header]) -> bool:
+        if self.matches(wider) or self.matches(title):
+            return self.matches(wider) >= self.matches(title)
+        # Neither is known. In a single column, only some lines would have a comma.
+        below = (e for e in readings if e.separator == wider.separator and e.start > wider.start)
+        return all(len(each.names) > 1 for each in below)
 
     def _check(self, header: Header, table: str) -> None:
         absent = [column for column in self.wanted if find_column(column, header.named) is None]

@@ -8,9 +8,10 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 Moment = datetime | date | time | timedelta
 
 _TOKEN = re.compile(
-    r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|e[+-]0+|y+|m+|d+|h+|s+(?:\.0+)?|.', re.I | re.S
+    r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]0+|y+|m+|d+|h+|s+(?:\.0+)?|.', re.I | re.S
 )
 _DIGITS = ("0", "#", "?")
+_HALF_DAYS = {"am/pm", "a/p"}
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)  # more digits than any float has
 # These are shown in the way of the reader's own country, which the file does not hold.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
@@ -36,6 +37,8 @@ def shown(value: object, code: str) -> str:
             raise UnknownFormat(code)
         sections += [[]] if token == ";" else []
         sections[-1] += [token] if token != ";" else []
+    if isinstance(value, timedelta) and value.days < 0:
+        return f"-{shown(-value, code)}"
     if not isinstance(value, int | float):
         return _moment(value, sections[0]).strip()
     index = 1 if value < 0 and sections[1:] else 2 if value == 0 and sections[2:] else 0
@@ -52,7 +55,9 @@ def _literal(token: str) -> str:
 def _number(value: float, tokens: list[str]) -> str:
     places = [index for index, token in enumerate(tokens) if token in _DIGITS]
     if not places:
-        return "".join(plain(value) if t.lower() == "general" else _literal(t) for t in tokens)
+        return "".join(
+            plain(value) if t.lower() in ("general", "@") else _literal(t) for t in tokens
+        )
     if "/" in tokens[places[0] : places[-1]]:
         raise UnknownFormat("a fraction")
     point = tokens.index(".") if "." in tokens else len(tokens)
@@ -95,8 +100,8 @@ def _moment(value: Moment, tokens: list[str]) -> str:
     units = [code.strip("[")[:1] for code in codes if re.fullmatch(r"\[?[ymdhs]+[.0\]]*", code)]
     seconds, pieces, place = int((value - start).total_seconds()), [], 0
     for token, code in zip(tokens, codes, strict=True):
-        if code == "am/pm":
-            pieces.append("PM" if value.hour > 11 else "AM")
+        if code in _HALF_DAYS:
+            pieces.append(token.upper().split("/")[value.hour > 11])
         elif not re.fullmatch(r"\[?[ymdhs]+[.0\]]*", code):
             pieces.append(_literal(token))
         else:
@@ -107,7 +112,7 @@ def _moment(value: Moment, tokens: list[str]) -> str:
                 pieces.append(f"{seconds // {'h': 3600, 'm': 60}.get(unit, 1):0{width}}")
             else:
                 unit = "minute" if unit == "m" and is_minute else unit
-                pieces.append(_part(value, unit, width, "am/pm" in codes))
+                pieces.append(_part(value, unit, width, not _HALF_DAYS.isdisjoint(codes)))
                 pieces.append(f".{value.microsecond:06}"[: len(code) - width])
     return "".join(pieces)
 

@@ -22,7 +22,7 @@ from ..common.options import (
     flag_name,
     resolve_options,
 )
-from .columns import Unreadable, as_choices, cell, find_column, no_value
+from .columns import MESSAGE_COLUMNS, Unreadable, as_choices, cell, find_column, no_value
 from .conversations import MESSAGES, Conversations
 
 _SEED_BYTES = 6  # a JSON reader that makes every number a double still gets it exactly
@@ -75,6 +75,8 @@ class BatchPlan:
         self._conversations = conversations = Conversations(program, self._columns, self.defaults)
         names = (*self._columns, *conversations.columns)
         self.renamed = _renamed(column, names)
+        for name in set(MESSAGE_COLUMNS) & self.renamed.keys() - set(self._columns):
+            self.renamed |= dict.fromkeys(conversations.replaced, self.renamed[name])
         conversations.prefer(self.renamed)
         self.wanted = tuple(self.renamed.get(name, name) for name in names)
         """The columns that a table may have."""

@@ -229,8 +229,10 @@ def command(
                 plot_costs(study, tuning, measure_name(task), plot)
             else:
                 plot_tuning(task.grid, tuning, measure_name(task), plot)
-    if at_least is not None and tuning.accuracy < at_least - 1e-9:
-        report("error", f"the held-out result, {tuning.accuracy:.4g}, is below {at_least:g}")
+    # A row that the model refused is no success.
+    result = tuning.accuracy * tuning.rows / len(examples.rows[True])
+    if at_least is not None and result < at_least - 1e-9:
+        report("error", f"the held-out result, {result:.4g}, is below {at_least:g}")
         raise click.exceptions.Exit(1)
 
 

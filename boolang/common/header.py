@@ -78,7 +78,7 @@ def _labels(labels: object) -> str | tuple[str, ...]:
     if labels == () or (isinstance(labels, str) and labels.strip()):
         return labels  # type: ignore[return-value]
     texts = tuple(labels) if isinstance(labels, list | tuple) else ()
-    if len(texts) < 2 or not all(isinstance(text, str) and text.strip() for text in texts):
+    if len(texts) < 2 or not all(isinstance(text, str) for text in texts):
         message = "labels must be a list of two texts or more, or the name of a column"
         raise OptionError(message, hint='as in labels = ["yes", "no"]')
     return texts

@@ -77,13 +77,17 @@ def _toml_fault(message: str, body: Span) -> tuple[str, Span | None]:
     return found[1], Span(body.source, start, start + 1)
 
 
-def place_in_header(source: Source, key: str | None) -> Span:
+def place_in_header(source: Source, key: str | None, table: str | None = None) -> Span:
     """Where the header sets this key, or else where the program starts after it."""
     opening = OPENING.match(source.text)
     closing = opening and CLOSING.search(source.text, opening.end())
     if not (opening and closing):
         return Span(source, 0, 0)
-    found = key and _find_key(Span(source, opening.end(), closing.start()), key)
+    body = Span(source, opening.end(), closing.start())
+    heading = _find_key(body, table) if table else None
+    found = key and (
+        _find_key(body._replace(start=heading.end) if heading else body, key) or heading
+    )
     return found or Span(source, closing.end(), closing.end())
 
 

@@ -29,7 +29,8 @@ _LETTERS = regex.compile(rf"[\w--[{UNSPACED_SCRIPTS}]]+", regex.V1)
 WORD = regex.compile(
     rf"[{UNSPACED_SCRIPTS}]|{_LETTERS.pattern}(?:['’]{_LETTERS.pattern})*", regex.V1
 )
-_STUCK = re.compile(r"(.{1,12}?)\1{11}\Z", re.DOTALL)  # a loop inside one word, or of marks
+# A loop inside one word, or of marks. Numbers, rules and white space have long runs of their own.
+_STUCK = re.compile(r"(?:([^\d\s=_*-].{0,11}?)\1{11}|(.{1,4}?)\2{39})\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Bans would make every candidate look perfect, so wordings and weights are chosen
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from ..bytecode.conversation import INPUT, takes_input
 from ..common.display import listed
 from ..common.errors import OptionError
 from ..common.terms import DEFAULT_DIALECT, Param
@@ -15,7 +16,7 @@ from .grid import Setting
 from .outcome import Validation
 from .search import GridSearch
 from .task import Task, warn
-from .wording import plain_source, with_body, with_instruction
+from .wording import plain_source, split_header, with_body, with_instruction
 
 DEFAULT_MAX_COST = 0.5
 MIN_ROWS = 8  # validation rows: two for each round
@@ -127,5 +128,10 @@ class Suggestions(GridSearch):
         if "negative" in setting:
             steering = "{{{positive}~{negative}\\:{weight:g}}}".format_map(setting)
             program = with_instruction(plan.program, steering, plan.settings.chat)
+            if habit.column and plan.placeholder.messages and not takes_input(program):
+                # With a parameter of its own, it must say where the user's message goes.
+                program = with_body(
+                    program, f"{split_header(program.source or '')[1]}\n\\@user {INPUT}"
+                )
             options["cutoff"] = setting["cutoff"]
         return Contender(program, options, bans_row_words=setting["bans"] and bool(habit.column))

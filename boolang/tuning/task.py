@@ -103,7 +103,8 @@ class Task:
     @property
     def labels(self) -> Sequence[str]:
         """The answers, if every row has the same ones to choose from."""
-        return () if self.goal else self.plan.continuation or self.plan.settings.choices
+        plan = self.plan
+        return () if self.goal or plan.choices else plan.continuation or plan.settings.choices
 
     def contender(self, setting: Setting) -> Contender:
         params, options = self.grid.split(setting)

@@ -1,12 +1,13 @@
 """The plain prompt as source, with words added to its system message."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import tomlkit
 
 from ..bytecode.instructions import Load, has_roles, split_directives
 from ..bytecode.program import Program
-from ..common.errors import Source
+from ..common.errors import CompileError, Source
 from ..common.limits import MAX_VARIANTS
 from ..common.terms import DEFAULT_DIALECT, Param, Role
 from ..compiler import compile_source
@@ -40,8 +41,9 @@ def plain_source(program: Program) -> str:
     loads = program.first_variant().loads
     if program.source and len(program.loads) == 1 and _has_default_dialect(program):
         body = split_header(program.source)[1].rstrip("\r\n")
-        if compile_source(body).program.loads == loads:
-            return body
+        with suppress(CompileError):  # the last newline may belong to a backslash
+            if compile_source(body).program.loads == loads:
+                return body
     return source_of(loads[0])
 
 

@@ -37,6 +37,7 @@ def check(cli, tmp_path, monkeypatch):
         ("+++\n[params]\nw = -1\n+++\n\\(q)~b\\:\\(w)", "3:1: error: "),
         ("+++\n[params]\nww = 1\n+++\na~b\\:\\(w)", "3:1: warning: the program does not use"),
         ("+++\nseed = 1\n+++\n\\(q)~{b&c}\\:9", "4:1: warning: the expression cancels itself"),
+        ("+++\nstop = 'a'\n[params]\nstop = 1\n+++\na", "4:1: warning: the program does not use"),
         ("one {a~a}", "1:7: warning: both sides"),
     ],
 )

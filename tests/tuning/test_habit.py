@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 
 import boolang
 from boolang import BoolangWarning, OptionError, tune
+from boolang.batching.plan import BatchPlan
 from boolang.cli.common import ModelChoice
 from boolang.tuning.examples import is_held_out
-from boolang.tuning.replies import Habit, fault
+from boolang.tuning.replies import Goal, Habit, fault
+from boolang.tuning.suggestions import Suggestions
+from boolang.tuning.task import Task
 from boolang.tuning.wording import source_of, with_instruction
 
 from ..paths import GOLDEN
@@ -84,6 +87,7 @@ def test_an_unsound_reply_is_no_success(reply):
 def test_ordinary_replies_are_sound():
     assert fault("Yes.", 3, plain_tokens=3) is None
     assert fault("1. Open the app.\n2. Open the card.\n3. Tap Freeze.", 20) is None
+    assert fault("The total is 1000000000000", 9) is fault("Done\n" + "-" * 20, 9) is None
     assert fault("カードを止めてください。", 9) is None
 
 
@@ -121,6 +125,10 @@ def test_each_rows_own_words(vm):
     result = tune(vm, PLAIN, rows, avoid_column="leave_out", suggest=True)
     assert (result.accuracy, result.rivals[1].accuracy) == (1, 1)
     assert 0 < result.plain_accuracy < 1
+    search = Suggestions(Task(PLAIN, {}, {}, goal=Goal(Habit(column="words"))), None)
+    setting = {"positive": "", "negative": r"\(words)", "weight": 1, "cutoff": 0, "bans": False}
+    plan = BatchPlan(search.contender(setting).program, {}, {})
+    assert plan.read({"message": "Hi", "words": "a"}).messages[0]["content"] == "Hi"
     with pytest.raises(OptionError, match="row 0 .* no value for words"):
         tune(vm, PLAIN, rows, avoid_column="words")
 
@@ -182,6 +190,13 @@ def test_a_stem_is_found_as_its_whole_word():
 def test_where_an_instruction_goes(source, is_chat, expected):
     program = with_instruction(boolang.compile(source), "X", is_chat)
     assert program.variants({"q": "q"}) == [expected]
+
+
+def test_a_file_that_ends_in_a_line_join(tmp_path):
+    (tmp_path / "a.bool").write_text("\\@system A.\\\n")
+    assert with_instruction(boolang.load(tmp_path / "a.bool"), "X", False).variants() == [
+        "\\@system A. X"
+    ]
 
 
 @settings(max_examples=60)

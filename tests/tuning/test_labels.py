@@ -12,6 +12,7 @@ from boolang import BoolangWarning
 from boolang.cli.common import ModelChoice
 from boolang.tuning.coverage import Confidences
 
+from ..models import toy_backend
 from ..paths import GOLDEN
 
 LABELS = ["--continuation", "yes", "--continuation", "no", "--continuation", "maybe"]
@@ -101,6 +102,20 @@ def test_the_lowest_threshold_keeps_equal_rows_together():
         (0.8, 0.75),
         (0.6, 2 / 3),
     ]
+
+
+def test_at_least_counts_rows_that_failed(cli, monkeypatch):
+    vm = boolang.VM(toy_backend(context_length=12))
+    monkeypatch.setattr(ModelChoice, "load", lambda choice: vm)
+    Path("rows.csv").write_text("q,gold\na,y\na,n\n" + f"{'long' * 9},y\n" * 2)
+    flags = ["-e", r"\(q):", "rows.csv", "--continuation", "y", "--continuation", "n", "--at-least"]
+    assert [cli("tune", *flags, share).exit_code for share in (0.25, 0.5)] == [0, 1]
+
+
+def test_a_label_may_be_white_space(toy):
+    rows = [{"q": "a", "gold": "no"}]
+    result = boolang.tune(toy, boolang.compile(r"\(q)"), rows, continuation=["\n", "no"])
+    assert result.program.header.labels == ("\n", "no")
 
 
 def test_at_least_sets_the_exit_status(tune):
