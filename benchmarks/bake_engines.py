@@ -157,11 +157,12 @@ def main():
     texts = [json.loads(line)["message"] for line in lines]
     for engine in options.engines:
         path = Path(f"{options.folder}-{engine}.json")
+        step = 12 if engine == "peft" else 1  # the servers get a request a row
         replies = json.loads(path.read_text()) if path.exists() else {side: [] for side in SIDES}
         with ENGINES[engine](options.folder, manifest, options) as write:
             for side in SIDES:
                 while (done := len(replies[side])) < len(texts):
-                    replies[side] += write(side, texts[done : done + 12], done + 1)
+                    replies[side] += write(side, texts[done : done + step], done + 1)
                     path.write_text(json.dumps(replies, indent=1))
                 count = sum(bool(APOLOGY.search(text)) for text in replies[side])
                 print(f"{engine}, {side}: {count} of {len(replies[side])} apologise", flush=True)

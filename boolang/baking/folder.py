@@ -98,6 +98,10 @@ class Folder:
 
     def publish(self, draft: Path) -> None:
         with writing(self.path / draft.name):
+            # safetensors makes files that only their owner can read, and an engine may be another.
+            for file in draft.glob("*.safetensors") if draft.is_dir() else [draft]:
+                with suppress(OSError):
+                    shutil.copymode(self.path / MANIFEST, file)
             draft.replace(self.path / draft.name)
 
     def clear_work(self) -> None:

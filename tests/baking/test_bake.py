@@ -80,6 +80,7 @@ def test_stock_peft_writes_as_the_program_did_on_a_new_message(baked):
 def test_the_folder_names_the_prompt_and_holds_no_row(baked, base):
     files = contents(baked[0])
     assert files.keys() == FILES
+    assert len({path.stat().st_mode for path in baked[0].iterdir()}) == 1
     assert not any(b"secret" in data for data in files.values())
     card = files["README.md"].decode()
     assert "Send exactly this system message:\n\n```\nHelp. Be brief.\n```" in card
