@@ -106,7 +106,7 @@ def test_the_promptarray_dialect(source, expected):
         (r"a~b\:2 more", (1, 7), "must end its operand", "close the group"),
         (r"a\:2 |b", (1, 5), "must end its operand", "remove the space"),
         ("+++\nseed = 1\n", (1, 1), "never closed", "+++"),
-        ("+++\nseed = \n+++\n", (1, 1), "line 2", "key = value"),
+        ("+++\nseed = \n+++\n", (2, 8), "line 2", "key = value"),
         ("+++\nseed = 1\nsed = 1\n+++\n", (3, 1), "unknown header key", "seed"),
         ("+++\ntrust-remote-code = true\n+++\n", (2, 1), "unknown header key", ""),
         ("+++\nset-file = 'a=b'\n+++\n", (2, 1), "unknown header key", ""),

@@ -20,7 +20,7 @@ CONVERSATION = GOLDEN / "conversation-v1.json"
 def test_each_format_and_version_has_its_file():
     programs = {f"{name}.{suffix}" for name in PROGRAMS for suffix in ("bool", "boolc")}
     others = {"batch.csv", "batch-v1.jsonl", "tune-v1.jsonl", "bans.txt", CONVERSATION.name}
-    others |= {"bake-v1.json", "tune-habit-v1.jsonl"}
+    others |= {"bake-v1.json", "tune-habit-v1.jsonl", "labels.bool", "labels.boolc"}
     surfaces = {"surface-d285e7c.txt", "surface-6402906.txt"}
     assert {path.name for path in GOLDEN.iterdir()} == programs | others | surfaces
 

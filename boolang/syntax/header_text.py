@@ -50,8 +50,8 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
         table = tomllib.loads("\n" * fence.line + source.text[body.start : body.end])
     except (ValueError, RecursionError) as error:
         hint = 'a line is key = value, with text in quotes: model = "openai-community/gpt2"'
-        cause, place = _toml_fault(str(error), body)
-        raise CompileError(f"the header is not valid TOML: {cause}", place or fence, hint) from None
+        place = _toml_fault(str(error), body) or fence
+        raise CompileError(f"the header is not valid TOML: {error}", place, hint) from None
     files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) == BAN_FILE}
     try:
         header = Header.from_table(table)
@@ -67,14 +67,14 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
     return header, closing.end()
 
 
-def _toml_fault(message: str, body: Span) -> tuple[str, Span | None]:
+def _toml_fault(message: str, body: Span) -> Span | None:
     """Before Python 3.14, only the message says where."""
-    found = re.fullmatch(r"(.*) \(at (?:line (\d+), column (\d+)|end of document)\)", message, re.S)
+    found = re.search(r"\(at (?:line (\d+), column (\d+)|end of document)\)$", message)
     if not found:
-        return message, None
-    lines = body.source.text[: body.end].split("\n")[: int(found[2] or 0) - 1]
-    start = sum(map(len, lines)) + len(lines) + int(found[3]) - 1 if found[2] else body.end
-    return found[1], Span(body.source, start, start + 1)
+        return None
+    lines = body.source.text[: body.end].split("\n")[: int(found[1] or 0) - 1]
+    start = sum(map(len, lines)) + len(lines) + int(found[2]) - 1 if found[1] else body.end
+    return Span(body.source, start, start + 1)
 
 
 def place_in_header(source: Source, key: str | None, table: str | None = None) -> Span:
