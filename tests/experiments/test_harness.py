@@ -1,6 +1,7 @@
 import functools
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -95,8 +96,15 @@ def test_the_command_runs_a_local_task(cli, tiny, models, tmp_path, monkeypatch)
     assert saved["results"]["odd"]["acc,none"] == sum(right) / 6
     assert saved["config"]["boolang"]["program"] == r"\(input)"
     assert saved["model_name"].startswith(f"{tiny}+expression-")
-    cli("eval", "harness", "-e", r"\(input)~", "--model", tiny, "--", *flags, "--limit", 1)
-    assert len(list((tmp_path / "out").iterdir())) == 2
+
+
+def test_each_program_and_setting_has_a_name_of_its_own(cli, monkeypatch):
+    names = []
+    monkeypatch.setattr("lm_eval.api.registry.register_model", lambda name: lambda model: model)
+    monkeypatch.setattr("lm_eval.__main__.cli_evaluate", lambda: names.append(sys.argv[5]))
+    for flags in [r"\(input)"], [r"\(input)~"], [r"\(input)~", "--rule", "whole"], [r"\(input)"]:
+        cli("eval", "harness", "-e", *flags)
+    assert (len(names), len(set(names))) == (4, 3)
 
 
 def test_the_models_generation_config_counts_as_in_hf(tiny, tmp_path):
