@@ -1,10 +1,9 @@
 import pytest
-import torch
 
 from boolang.backends.hf import native
 
-CPU_CODES = ("torch", "oneDNN", "kernel")  # the implementations of a CPU's linear layers
-# --torch-only leaves out the tests that run on torch anyway, and those that use none of the three.
+CPU_CODES = ("torch", "kernel")  # the implementations of a CPU's linear layers
+# --torch-only leaves out the tests that run on torch anyway, and those that use neither.
 _CHOOSING_FIXTURES = {"cpu_code", "cpu_codes"}
 _UNAFFECTED = {"test_devices.py", "gguf", "native", "trie"}
 
@@ -13,7 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--torch-only",
         action="store_true",
-        help="Turn the native kernel and oneDNN off, as on a GPU, in the tests that it affects.",
+        help="Turn the native kernel off, as on a GPU, in the tests that it affects.",
     )
 
 
@@ -29,7 +28,6 @@ def pytest_collection_modifyitems(config, items):
 
 def _use(code, monkeypatch):
     monkeypatch.setenv(native.SETTING, "" if code == "kernel" else "off")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", code != "torch")
     if code == "kernel" and not native.kernel():
         pytest.skip(native.describe())
     return code
@@ -37,7 +35,7 @@ def _use(code, monkeypatch):
 
 @pytest.fixture
 def torch_only(monkeypatch):
-    """The code that a GPU runs, on the CPU: no native kernel and no oneDNN."""
+    """The code that a GPU runs, on the CPU: no native kernel."""
     _use("torch", monkeypatch)
 
 
@@ -54,5 +52,5 @@ def cpu_code(request, monkeypatch):
 
 @pytest.fixture
 def cpu_codes(monkeypatch):
-    """Switches to each in turn, within one test. Put the kernel last: its lack is a skip."""
-    return lambda *codes: (_use(code, monkeypatch) for code in codes or CPU_CODES)
+    """Switches to each in turn, within one test. The kernel is last, since its lack is a skip."""
+    return lambda: (_use(code, monkeypatch) for code in CPU_CODES)

@@ -1,4 +1,4 @@
-"""What a GPU runs. Each test also runs on the CPU, with the native kernel and oneDNN off."""
+"""What a GPU runs. Each test also runs on the CPU, with the native kernel off."""
 
 import contextlib
 import copy

@@ -24,7 +24,7 @@ _SAVED_STATES_SHARE = 0.25  # of the memory budget, for a runner that saves stat
 class TransformersBackend(Backend):
     """Runs a transformers model as it is now, and leaves the caller's object as it was.
 
-    `pack` copies the weights into a quicker layout; by default that is done on a CPU only.
+    `pack` copies the weights, on a CPU into the kernel's layout. That is the default only there.
     `dtype` is the type of those copies. `cache_tokens` bounds the prefixes kept between calls.
     """
 

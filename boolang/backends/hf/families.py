@@ -1,11 +1,12 @@
-"""What a model's config says about how it can be run. docs/models.md has the table."""
+"""What a model's config and modules say about how it can be run. docs/models.md has the table."""
 
 import math
 from collections.abc import Container
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
+from transformers.pytorch_utils import Conv1D
 
 from ...common.errors import ModelError
 
@@ -107,6 +108,26 @@ def is_quantised(model: Any) -> bool:
 def is_stock(model: Any) -> bool:
     """Remote code, a subclass or a wrapper may keep a family's name and do something else."""
     return type(model).__module__.startswith("transformers.models.")
+
+
+def is_stock_linear(module: nn.Module) -> bool:
+    is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+    return is_linear and _is_plain(module)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_stock_embedding(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding and module.max_norm is None and _is_plain(module)
+
+
+def _is_plain(module: Any) -> bool:
+    """Quantising libraries keep the layer's class and change its weight's."""
+    weight = module.weight
+    is_dense = type(weight) is nn.Parameter and type(weight.data) is Tensor and weight.numel() > 0
+    return is_dense and weight.is_floating_point() and not is_hooked(module)
 
 
 def short_rope_length(config: Any) -> int | None:

@@ -1,7 +1,4 @@
-"""Linear and embedding layers that hold a stock layer's weights in a quicker form.
-
-The kernel's layers are used where it is built. Torch's private CPU ops appear only here.
-"""
+"""Linear and embedding layers that hold a stock layer's weights in another layout or type."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +11,6 @@ from torch.nn import functional
 
 from .native.matrix import Matrix, floats, quantise
 
-_TYPICAL_ROWS = 16  # oneDNN picks the weights' layout for this many
 _INT8_SLAB_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the processor's cache
 
 
@@ -95,70 +91,24 @@ class KernelEmbedding(_KernelLayer):
         return self.matrix.rows(tokens).to(self.dtype)
 
 
-def make_linear(
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    activations: torch.dtype,
-    is_copy: bool = False,
-) -> PackedLayer:
-    """The quickest layer here with a copy of the weights in `dtype`. Outputs match the inputs."""
-    if dtype is torch.int8:
-        return Int8Linear(weight, bias, activations)
-    bias = None if bias is None else bias.to(dtype, copy=True)
-    if weight.is_cpu and _can_pack(dtype):
-        return OneDnnLinear(weight.to(dtype), bias, activations)
-    return PlainLinear(weight.to(dtype, copy=not is_copy), bias, activations)
+def converted_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PackedLayer:
+    """A layer on torch's own ops, with its weights in `dtype`."""
+    return Int8Linear(weight, bias) if dtype is torch.int8 else CastLinear(weight, bias, dtype)
 
 
-def _can_pack(dtype: torch.dtype) -> bool:
-    ops = torch.ops.mkldnn
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if not is_on or not hasattr(ops, "_reorder_linear_weight"):
-        return False
-    return dtype is torch.float32 or (dtype is torch.bfloat16 and ops._is_mkldnn_bf16_supported())
+class CastLinear(PackedLayer):
+    """It multiplies in `dtype`, and gives outputs of the inputs' type."""
 
-
-class PlainLinear(PackedLayer):
-    def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
-        super().__init__(len(weight), weight.shape[1], activations, weight.device)
-        self.dense, self.bias = weight, bias
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(len(weight), weight.shape[1], weight.dtype, weight.device)
+        self.dense = weight.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype, copy=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(x.to(self.dense.dtype), self.dense, self.bias).to(x.dtype)
 
     def unpack(self) -> Tensor:
         return self.dense
-
-
-class OneDnnLinear(PackedLayer):
-    """Weights reordered once for oneDNN. A stock matmul reorders them again at every call."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
-        super().__init__(len(weight), weight.shape[1], activations, weight.device)
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-        self.bias, self.packed_type = bias, weight.dtype
-        self.matmul = torch.ops.mkldnn._linear_pointwise.default
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype is not self.packed_type:
-            return self.forward(x.to(self.packed_type)).to(x.dtype)
-        rows = x.numel() // x.shape[-1]
-        if spare := _spare_rows(rows):
-            padded = functional.pad(x.reshape(rows, -1), (0, 0, 0, spare))
-            return self.forward(padded)[:rows].view(*x.shape[:-1], -1)
-        return self.matmul(x, self.packed, self.bias, "none", [], "")
-
-    def unpack(self) -> Tensor:
-        return self.packed.to_dense()
-
-
-def _spare_rows(rows: int) -> int:
-    """The padding that leaves only eight row counts between one power of two and the next.
-
-    oneDNN compiles and keeps a kernel of 0.6 MB for each shape, so a server would grow for long.
-    """
-    return -rows % (1 << max(0, rows.bit_length() - 4))
 
 
 class Int8Linear(PackedLayer):
@@ -168,8 +118,8 @@ class Int8Linear(PackedLayer):
     result depend on the rest of its pass.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, activations: torch.dtype) -> None:
-        super().__init__(len(weight), weight.shape[1], activations, weight.device)
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(len(weight), weight.shape[1], torch.float32, weight.device)
         self.levels, self.scales = quantise(weight.contiguous())
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
 

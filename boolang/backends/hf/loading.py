@@ -22,7 +22,7 @@ from ..memory import explained_memory
 from . import native
 from .adapters import Adapter, find_adapter, optional_file, without_wrapper
 from .families import check_generates
-from .fused import has_fused_pass
+from .native.models import has_native_pass
 from .sharing import Provenance, checkpoint_id, share_weights
 from .sizing import check_fits, default_dtype
 
@@ -100,7 +100,7 @@ def _load_narrow(load: Callable[..., Any], name: str, config: Any) -> Any:
         return None
     model = load(dtype=dtype)
     # A fine-tune's config often names the type of its base, and then this load has rounded it.
-    return model if has_fused_pass(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
+    return model if has_native_pass(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
 
 
 def _file_types(name: str) -> set[str]:

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from ...common.errors import ModelError
 from . import families, native
 from .adapters import pinned_modules
-from .layers import KernelEmbedding, KernelLinear, make_linear
+from .families import is_stock_embedding, is_stock_linear
+from .layers import KernelEmbedding, KernelLinear, converted_linear
 from .native.matrix import Arena, Matrix, narrowest_exact_type
 
 
@@ -29,26 +30,6 @@ def weights_of(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     weight, bias = layer.get_parameter("weight").detach(), getattr(layer, "bias", None)
     weight = weight.t() if isinstance(layer, Conv1D) else weight
     return weight, None if bias is None else bias.detach()
-
-
-def is_stock_linear(module: nn.Module) -> bool:
-    is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
-    return is_linear and _is_plain(module)
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def _is_stock_embedding(module: nn.Module) -> bool:
-    return type(module) is nn.Embedding and module.max_norm is None and _is_plain(module)
-
-
-def _is_plain(module: Any) -> bool:
-    """Quantising libraries keep the layer's class and change its weight's."""
-    weight = module.weight
-    is_dense = type(weight) is nn.Parameter and type(weight.data) is Tensor and weight.numel() > 0
-    return is_dense and weight.is_floating_point() and not is_hooked(module)
 
 
 def skeleton_copy(model: Any, pack: bool) -> Any:
@@ -71,18 +52,32 @@ def skeleton_copy(model: Any, pack: bool) -> Any:
 
 def pack_modules(model: Any, dtype: torch.dtype, pack: bool) -> None:
     """Prepare a model to run its own modules, with its linear layers' weights in `dtype`."""
-    narrower = None if dtype is model.dtype else dtype
-    copies = pack and model.device.type == "cpu"
-    if copies and families.can_pack(model):
-        _pack_linears(model, narrower)
-    elif narrower:
+    other_type, is_cpu = None if dtype is model.dtype else dtype, model.device.type == "cpu"
+    if pack and families.can_pack(model):
+        if other_type is torch.float32:  # so that the arithmetic is as wide as the weights
+            model.float()
+        if is_cpu and (kernel := native.expected_kernel()):
+            pack_for_kernel(kernel, model, other_type)
+        elif other_type:
+            _convert_linears(model, other_type)
+    elif other_type:
         family = model.config.get_text_config().model_type
         raise ModelError(
-            f"this {family} model cannot be converted to {narrower} here",
+            f"this {family} model cannot be converted to {other_type} here",
             hint="load it by name in bfloat16, or use a .gguf file",
         )
-    if pack and (copies or not _is_ours(model)) and not has_shared_weights(model):
+    if pack and (is_cpu or not _is_ours(model)) and not has_shared_weights(model):
         _copy_tensors(model)
+
+
+def shift_output_layer(model: Any, dtype: torch.dtype) -> None:
+    """For a model whose logits are its output layer's results, with no kernel.
+
+    Shifting all logits alike changes no probability, and near 0 they round least.
+    """
+    weight, bias = weights_of(model.lm_head)
+    model.lm_head = converted_linear(weight - weight.mean(dim=0), bias, dtype)
+    model.lm_head.is_shifted = True
 
 
 def _copy_tensors(model: Any) -> None:
@@ -103,15 +98,12 @@ def has_shared_weights(model: Any) -> bool:
     return getattr(model, "_boolang_shared", False)
 
 
-def _pack_linears(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Replace a CPU model's stock linear layers, in place. With no `dtype` each keeps its own."""
-    if kernel := native.expected_kernel():
-        return pack_for_kernel(kernel, model, dtype)
+def _convert_linears(model: nn.Module, dtype: torch.dtype) -> None:
     for place in _places(model):
-        if is_stock_linear(place.layer):
-            weight, bias = weights_of(place.layer)
-            setattr(*place, make_linear(weight, bias, dtype or weight.dtype, weight.dtype))
-    return None
+        if is_stock_linear(place.layer) and place.layer.weight.dtype is not dtype:
+            setattr(*place, converted_linear(*weights_of(place.layer), dtype))
+    if dtype is torch.int8:  # narrow activations would make a row depend on the rest of its pass
+        model.float()
 
 
 def pack_for_kernel(
@@ -127,7 +119,7 @@ def pack_for_kernel(
     is_owned, arena = getattr(model, "_boolang_owned", False), Arena()
     ties: dict[object, list[_Place]] = defaultdict(list)
     for place in _places(model):
-        if is_stock_linear(place.layer) or _is_stock_embedding(place.layer):
+        if is_stock_linear(place.layer) or is_stock_embedding(place.layer):
             weight = weights_of(place.layer)[0]
             ties[weight.data_ptr(), weight.shape, weight.stride()].append(place)
     # A model finds its device from its parameters, so it must keep one.

@@ -17,10 +17,10 @@ from ..base import DEFAULT_CACHE_TOKENS, Row
 from ..memory import explained_memory
 from ..tokenizer import Tokenizer
 from . import families, native
-from .fused import attention_layers, fused_forward, has_fused_pass
 from .long_rope import LongRopeRunner
+from .native.models import has_native_pass, native_attention_layers
 from .native.runner import NativeRunner
-from .packing import pack_for_kernel, pack_modules
+from .packing import pack_for_kernel, pack_modules, shift_output_layer
 from .padded_runner import Abilities, CacheShape, PaddedRunner, measure_cache
 from .runner import Framing, Runner
 from .stock_forward import StockForward, survey_attention
@@ -48,19 +48,19 @@ def choose_runner(
 ) -> Runner:
     """The first runner that is right, from the quickest down. The model is changed to suit it.
 
-    With `pack`, the weights are copied into a quicker layout, in the type `weights`.
+    With `pack`, the weights are copied in the type `weights`, for the kernel if there is one.
     """
     family = model.config.model_type
     limit = DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
 
-    # 1. A whole pass in the native kernel, or else in few torch ops.
-    if pack and has_fused_pass(model):
-        layers = attention_layers(model)
+    # 1. A whole pass in the native kernel.
+    if pack and has_native_pass(model):
         if model.device.type == "cpu" and (kernel := native.expected_kernel()):
+            layers = native_attention_layers(model)
             pack_for_kernel(kernel, model, weights, whole=True)
             return NativeRunner(kernel, model.float(), layers, limit)
-        if family != "qwen3":  # only the native pass normalises its queries and keys
-            return TorchTrieRunner(fused_forward(model, weights), layers, limit)
+        if weights is not torch.float32:
+            shift_output_layer(model, weights)
 
     # 2. The model's own modules, on the path that the test suite has proven for its family.
     pack_modules(model, weights, pack)

@@ -62,7 +62,7 @@ def test_a_pass_computes_what_the_class_does(family, keys, cpu_codes):
     with torch.no_grad():
         expected = model(TOKENS, use_cache=False).logits[0].log_softmax(-1)
     first, *rest = TOKENS[0].tolist()
-    for code in cpu_codes():  # its own modules, the fused pass, and the native pass
+    for code in cpu_codes():  # its own modules, and the native pass
         backend = TransformersBackend(model, TOKENIZER, pack=code != "torch")
         if code == "kernel" and keys.keys() <= WINDOW_KEYS:  # other keys may rule that pass out
             assert isinstance(backend._runner, NativeRunner)

@@ -31,7 +31,7 @@ def check(model, path, **settings):
 def test_a_family_equals_separate_passes(name, cpu_codes):
     model = build(name)
     reference = contract_reference(model)
-    for _ in cpu_codes("torch", "kernel"):
+    for _ in cpu_codes():
         backend = TransformersBackend(model, TOKENIZER)
         assert backend.path == PATH_OF[name]
         check_backend(backend, reference)
@@ -51,7 +51,7 @@ def test_so_it_does_on_the_callers_own_weights(name):
 def test_a_family_runs_in_half_precision(name, tmp_path, cpu_codes):
     build(name).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
-    for _ in cpu_codes("torch", "kernel"):
+    for _ in cpu_codes():
         vm = boolang.VM(tmp_path, device="cpu", dtype="bfloat16")
         assert vm.backend.path == PATH_OF[name]
         assert vm.logprobs(compile("a{b~cd}")).exp().sum().item() == pytest.approx(1, abs=1e-3)

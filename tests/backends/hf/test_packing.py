@@ -69,8 +69,9 @@ def test_the_models_own_forward_pass_still_runs_on_the_packed_layers(family):
 
 def test_a_weight_is_rebuilt_only_when_its_values_are_used():
     model = tiny_model("llama")
-    layer = TransformersBackend(model, byte_tokenizer())._model.model.layers[0].mlp.up_proj
-    expected = model.model.layers[0].mlp.up_proj.weight.detach()
+    packed = TransformersBackend(model, byte_tokenizer(), dtype="bfloat16")._model
+    layer = packed.model.layers[0].mlp.up_proj
+    expected = model.model.layers[0].mlp.up_proj.weight.detach().bfloat16().float()
     assert isinstance(layer, PackedLayer)
     weight = layer.weight
     assert (weight.shape, weight.dtype, weight.device.type) == ((64, 32), torch.float32, "cpu")
@@ -78,11 +79,29 @@ def test_a_weight_is_rebuilt_only_when_its_values_are_used():
     assert torch.equal(torch.cat([weight, weight.T.T]), expected.repeat(2, 1))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
-def test_an_int8_row_is_the_same_alone_or_in_a_batch(family):
-    backend = TransformersBackend(
-        tiny_model(family), byte_tokenizer(), dtype="int8", cache_tokens=0
-    )
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_float32_widens_the_arithmetic_of_a_narrow_model(family):
+    model = tiny_model(family).bfloat16()
+    backend = TransformersBackend(model, byte_tokenizer(), dtype="float32")
+    assert model.dtype is torch.bfloat16
+    check(backend, model.float())
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_logits_far_from_zero_stay_close_in_bfloat16(stored):
+    model = tiny_model("gpt2", initializer_range=0.05, tie_word_embeddings=False)
+    model.transformer.ln_f.bias.data[0] = 8
+    model.lm_head.weight.data[:, 0] = -16  # as GPT-2's lie near -100
+    backend = TransformersBackend(model.to(stored), byte_tokenizer(), dtype="bfloat16")
+    check(backend, model.float(), tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    "family, stored", [("gpt2", "float32"), ("llama", "bfloat16"), ("gemma2", "float32")]
+)
+def test_an_int8_row_is_the_same_alone_or_in_a_batch(family, stored):
+    model = tiny_model(family).to(getattr(torch, stored))
+    backend = TransformersBackend(model, byte_tokenizer(), dtype="int8", cache_tokens=0)
     rows = [Row((first, 5, 6), []) for first in range(40)]
     together = backend.logits(rows).log_softmax(-1)
     backend.release(rows)
