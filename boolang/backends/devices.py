@@ -1,6 +1,7 @@
 """Where a model runs, and in which precision."""
 
 import torch
+from torch import Tensor
 
 from ..common.display import listed
 from ..common.errors import OptionError
@@ -26,6 +27,12 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     ):
         raise OptionError(f"there is no {device} device here that torch can use", hint=hint)
     return device
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on the device. A plain copy would wait for all the work that is queued there."""
+    # CUDA has read ordinary memory by the time that it returns, and Metal may read it later.
+    return tensor.to(device, non_blocking=device.type != "mps")
 
 
 def half_dtype(device: torch.device) -> torch.dtype:

@@ -112,6 +112,10 @@ class GenerationJob(Job):
             self._bans = Bans(prompt) if options.ban or options.ban_regex else None
         self._constraint = None if grammar is None else _compiled(grammar, prompt)
         self._logprobs, self._explain = prompt.request.logprobs, prompt.request.explain
+        # These would act on NaN before the draw finds it.
+        self._checks_first = bool(
+            self._bans or self._explain or prompt.has_judges or prompt.request.logits_processors
+        )
         self._pieces: deque[Piece] = deque()  # another thread may add to it
         self._finished: dict[int, Completion] = {}
 
@@ -185,7 +189,13 @@ class _Sample(Task):
             return
         position = 0
         while True:
-            if not self._write(self._prompt.logprobs(logits, position)):
+            try:
+                logprobs = self._prompt.logprobs(logits, position, waits=self._job._checks_first)
+                is_written = self._write(logprobs)
+            except NoTokenLeft:
+                self._prompt.logprobs(logits, position)  # it raises if NaN is the cause
+                raise
+            if not is_written:
                 self._go_back()
                 return
             if self.is_done or not (speculator and speculator.confirm(self._output[-1])):

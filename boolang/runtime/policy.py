@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backends.devices import upload
 from ..bytecode.steps import Step
 from ..common.errors import BoolangError
 from ..common.options import Options
@@ -67,7 +68,7 @@ class Policy:
         result = result or self.evaluate(variants)
         scores = result.rescaled() if options.calibrate else result.logprobs
         if allowed is not None:
-            scores = scores.where(allowed[: len(scores)].to(scores.device), -math.inf)
+            scores = scores.where(upload(allowed[: len(scores)], scores.device), -math.inf)
         adjusted = self._adjusted(scores, output)
         scores = self._processed(self._cut_off(adjusted, variants, forbids), before, output)
         if options.cutoff and self._processors and scores.max() == -math.inf:
@@ -93,7 +94,7 @@ class Policy:
         if options.repetition_penalty != 1 or self._processors:  # the rest ignore a shift
             scores = scores.log_softmax(-1)
         if options.repetition_penalty != 1:
-            seen = torch.tensor(sorted(set(output)), dtype=torch.long, device=scores.device)
+            seen = upload(torch.tensor(sorted(set(output)), dtype=torch.long), scores.device)
             scores = scores.index_put((seen,), scores[seen] * options.repetition_penalty)
         shifts = {token: bias for token, bias in self._biases.items() if token < len(scores)}
         if options.frequency_penalty or options.presence_penalty:
@@ -101,8 +102,9 @@ class Policy:
                 penalty = uses * options.frequency_penalty + options.presence_penalty
                 shifts[token] = shifts.get(token, 0) - penalty
         if shifts:
-            tokens = torch.tensor(list(shifts), device=scores.device)
-            scores = scores.index_add(0, tokens, scores.new_tensor(list(shifts.values())))
+            tokens = upload(torch.tensor(list(shifts)), scores.device)
+            amounts = torch.tensor(list(shifts.values()), dtype=scores.dtype)
+            scores = scores.index_add(0, tokens, upload(amounts, scores.device))
         return scores
 
     def _processed(self, scores: Tensor, before: Sequence[int], output: Sequence[int]) -> Tensor:
@@ -120,9 +122,12 @@ class Policy:
             return scores
         positive = self.evaluate(variants, negatives=False).logprobs
         positive = positive.masked_fill(scores == -math.inf, -math.inf)
-        best, _ = _top_permitted(positive, 1, forbids)
-        least = float(best[0]) + math.log(self._options.cutoff) if len(best) else -math.inf
-        return scores.masked_fill(positive < least, -math.inf)
+        best: Tensor | float
+        if forbids or positive.is_cpu:
+            best = float(next(iter(_top_permitted(positive, 1, forbids)[0]), -math.inf))
+        else:
+            best = positive.amax()  # it stays on the device, so the host does not wait
+        return scores.masked_fill(positive < best + math.log(self._options.cutoff), -math.inf)
 
 
 class NoTokenLeft(BoolangError):
@@ -194,7 +199,9 @@ def _top(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
         tokens = tokens[np.argsort(values[tokens], kind="stable")[::-1][:count]]
         return values[tokens].astype(np.float64), tokens
     top = scores.topk(count)
-    return top.values.cpu().double().numpy(), top.indices.cpu().numpy()
+    # One copy, since each waits for the device. Float32 holds any token id exactly.
+    values, tokens = torch.stack([top.values, top.indices.to(scores.dtype)]).cpu().numpy()
+    return values.astype(np.float64), tokens.astype(np.int64)
 
 
 def _gumbel_noise(key: str, tokens: np.ndarray) -> np.ndarray:

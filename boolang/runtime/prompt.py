@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -203,18 +203,27 @@ class Prompt:
         other.room = min(view.room for view in other.views)
         return other
 
-    def logprobs(self, logits: Sequence[Tensor], position: int = 0) -> dict[View, Tensor]:
-        """Each view's log-probabilities at one of the positions that `views.queries` asked for."""
+    def logprobs(
+        self, logits: Sequence[Tensor], position: int = 0, *, waits: bool = True
+    ) -> dict[View, Tensor]:
+        """Each view's log-probabilities at one of the positions that `views.queries` asked for.
+
+        NaN is an error. If the host must not wait for a GPU to say so, one NaN turns them all to
+        NaN instead, which leaves no token to draw.
+        """
         blocks = []
         for (model, group), block in zip(self.views.by_model.items(), logits, strict=True):
             stride = len(block) // len(group)
-            block = to_logprobs(block[position::stride, : model.tokenizer.size])
-            if math.isnan(block[:, 0].sum()):  # normalising spreads one NaN over its row
-                hint = "if the model is in float16, run it in float32 or bfloat16"
-                raise ModelError("the model gave NaN, or ruled out every token", hint=hint)
-            blocks.append(block)
+            blocks.append(to_logprobs(block[position::stride, : model.tokenizer.size]))
         if list(self.views.by_model) != [self.model]:
             blocks = _over_shared_tokens(blocks, self.tokenizer.size)
+        # Normalising spreads one NaN over its row.
+        total = reduce(torch.add, (block[:, 0].sum() for block in blocks))
+        if not (waits or total.is_cpu):
+            blocks = [block.masked_fill_(total.isnan(), math.nan) for block in blocks]
+        elif math.isnan(total):
+            hint = "if the model is in float16, run it in float32 or bfloat16"
+            raise ModelError("the model gave NaN, or ruled out every token", hint=hint)
         return dict(zip(self.views, (row for block in blocks for row in block), strict=True))
 
     def registers(

@@ -147,7 +147,7 @@ class Speculator:
         assert self._draft
         so_far = output + self.guesses
         try:
-            registers = self._draft.registers(self._draft.logprobs(logits))
+            registers = self._draft.registers(self._draft.logprobs(logits, waits=False))
             self.guesses.append(
                 self._policy.choose(registers, self._key(len(so_far)), output=so_far)
             )

@@ -1,5 +1,6 @@
 """A model's own forward pass on the trie, and the survey that shows whether it can be."""
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...common.errors import ModelError
+from ..devices import upload
 from ..trie.attention import AttentionLayer, PackedPass
 
 _TRIE, _SURVEY = "boolang_trie", "boolang_survey"
@@ -68,7 +70,8 @@ class StockForward:
     def __init__(self, model: Any) -> None:
         self._model, self._device = model, model.device
 
-    def __call__(self, packed: PackedPass, reads: Tensor) -> Tensor:
+    def __call__(self, packed: PackedPass, reads: list[int]) -> Tensor:
+        """The logits of the tokens at these places in the pass."""
         layer_count = packed.layers_left
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: None, **more: Any) -> Tensor:
@@ -78,16 +81,17 @@ class StockForward:
             softcap, sinks = more.get("softcap"), more.get("s_aux")
             return packed.attend(layer, query[0].transpose(0, 1), entries, scale, softcap, sinks)
 
-        tokens, positions = packed.tokens.to(self._device), packed.positions.to(self._device)
-        # Not a count: given one, Gemma 4 drops the other tokens before its last layers.
-        reads = reads if len(reads) else reads.new_zeros(1)
-        logits = _run(self._model, _TRIE, attend, tokens, positions, reads)
+        # Places, not a count: given one, Gemma 4 drops the other tokens before its last layers.
+        inputs = (packed.tokens, packed.positions, torch.tensor(reads or [0]))
+        tokens, positions, places = (upload(each, self._device) for each in inputs)
+        logits = _run(self._model, _TRIE, attend, tokens, positions, places)
         if packed.layers_left:  # such a layer would let the variants see each other
             raise ModelError(
                 "this model computes attention in a way of its own, which the trie cannot share",
                 hint="run it through boolang.FunctionBackend",
             )
-        return logits
+        sees_nan = packed.sees_nan().to(self._device)[places, None]
+        return logits.masked_fill_(sees_nan.to(logits.device), math.nan)
 
 
 def _run(

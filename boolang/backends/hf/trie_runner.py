@@ -1,18 +1,17 @@
 """The fast path: all rows as one packed trie over a KV cache that outlives them."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..base import MAX_PASS_TOKENS, Row
+from ..devices import upload
 from ..trie.attention import AttentionLayer, KVCache, PackedPass
 from ..trie.prefixes import PrefixTrie, Segment, chunked
 from .runner import Runner
-
-Forward = Callable[[PackedPass, Tensor], Tensor]
+from .stock_forward import StockForward
 
 
 class TrieRunner(Runner):
@@ -59,15 +58,15 @@ class TrieRunner(Runner):
         if output_slots == plan.reads:
             return logits
         index_of = {slot: index for index, slot in enumerate(output_slots)}
-        order = torch.tensor([index_of[slot] for slot in plan.reads], device=logits.device)
-        return logits.index_select(0, order)
+        order = torch.tensor([index_of[slot] for slot in plan.reads])
+        return logits.index_select(0, upload(order, logits.device))
 
 
 class TorchTrieRunner(TrieRunner):
-    """The trie with its attention in torch."""
+    """A model's own modules on the trie, with its attention in torch."""
 
     def __init__(
-        self, forward: Forward, layers: Sequence[AttentionLayer], cache_tokens: int
+        self, forward: StockForward, layers: Sequence[AttentionLayer], cache_tokens: int
     ) -> None:
         super().__init__(cache_tokens)
         self._forward, self._windows = forward, [layer.window for layer in layers]
@@ -82,7 +81,4 @@ class TorchTrieRunner(TrieRunner):
         self.cache.reserve(self._trie.slot_count)
         packed = PackedPass(segments, self.cache, self._windows)
         reads = {i: slot for i, slot in enumerate(packed.slots.tolist()) if slot in wanted}
-        logits = self._forward(packed, torch.tensor(list(reads), dtype=torch.long))
-        if bad_slots := packed.nan_slots():
-            logits[[i for i, slot in enumerate(reads.values()) if slot in bad_slots]] = math.nan
-        return list(reads.values()), logits
+        return list(reads.values()), self._forward(packed, list(reads))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..devices import upload
 from .prefixes import Segment, chunked
 
 _BLOCK_TOKENS = 128  # larger blocks mask more away, and smaller ones read the cache more often
@@ -22,6 +23,7 @@ _FEW_ROWS = 8  # up to here one masked matrix is quicker, however little the row
 _OWN_SLOTS = 256  # of a segment's path, past which a block of its own is worth the extra call
 _SPLIT_ROWS = 32  # rows that gather their own keys at once
 _FEWEST_SLOTS = 1024  # that the cache allocates
+_NAN_FLAGS = -1  # a layer of the cache that marks each slot whose NaN was stored as zero
 
 
 class AttentionLayer(NamedTuple):
@@ -35,7 +37,6 @@ class KVCache:
     def __init__(self) -> None:
         self._layers: dict[int, Tensor] = {}
         self._used = 0
-        self.nan_slots: set[int] = set()  # whose NaN was stored as zero, and their descendants
 
     @property
     def nbytes(self) -> int:
@@ -114,17 +115,18 @@ class _Block:
 
     def _make_view(self, store: Tensor, heads: int, window: int | None) -> _View:
         visible = (self.distances >= 0) & (self.distances < (window or math.inf))
-        mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf"))).to(store)
+        mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf")))
+        mask = upload(mask, store.device).to(store.dtype)
         shared: slice | Tensor
         if isinstance(self.shared, slice):
             shared = self.shared
         else:
-            shared = torch.from_numpy(self.shared).to(store.device)
+            shared = upload(torch.from_numpy(self.shared), store.device)
         if not self.own.size:
             return _View(shared, mask, None, None)
         kv_heads = store.shape[2]
         own = self.own[:, None, :] * (2 * kv_heads) + np.arange(kv_heads)[:, None]
-        keys = torch.from_numpy(own).to(store.device)
+        keys = upload(torch.from_numpy(own), store.device)
         values = (keys + kv_heads).repeat_interleave(heads // kv_heads, dim=1)
         return _View(shared, mask, keys, values.flatten(0, 1))
 
@@ -140,15 +142,20 @@ class _Block:
         tokens, heads, width = query.shape
         shared, mask, own_keys, own_values = self.view(store, heads, window)
         entries = store[shared] if isinstance(shared, slice) else store.index_select(0, shared)
-        keys, values = entries.permute(1, 2, 0, 3).split(1)  # each [1, kv heads, slots, width]
-        kv_heads = keys.shape[1]
+        both = entries.permute(1, 2, 0, 3)  # [2, kv heads, slots, width]
+        query = query.unflatten(1, (both.shape[1], -1))  # [tokens, kv heads, group, width]
+        kv_heads, group = query.shape[1:3]
         if own_keys is None and softcap is None and sinks is None:
-            return functional.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            # No quick CUDA kernel takes both a mask and `enable_gqa`. So each kv head is a batch
+            # of its own, in which all query heads read one view of it.
+            keys, values = both[:, :, None].expand(-1, -1, group, -1, -1)
+            mixed = functional.scaled_dot_product_attention(
+                query.permute(1, 2, 0, 3), keys, values, mask, scale=scale
+            )
+            return mixed.permute(2, 0, 1, 3).reshape(tokens, heads, width)
 
-        query = (query * scale).view(tokens, kv_heads, heads // kv_heads, width)
-        scores = torch.einsum("tkgw,ksw->tkgs", query, keys[0])
+        query, (keys, values) = query * scale, both
+        scores = torch.einsum("tkgw,ksw->tkgs", query, keys)
         by_head = store.view(-1, width)
         if own_keys is not None:
             own_scores = query @ functional.embedding(own_keys, by_head).transpose(2, 3)
@@ -160,7 +167,7 @@ class _Block:
         if sinks is not None:  # one more score for each head, which takes weight and has no value
             weights *= (scores.logsumexp(-1, True) - sinks.view(kv_heads, -1, 1)).sigmoid()
         weights = weights.to(query.dtype)
-        mixed = torch.einsum("tkgs,ksw->tkgw", weights[..., : len(entries)], values[0])
+        mixed = torch.einsum("tkgs,ksw->tkgw", weights[..., : len(entries)], values)
         if own_values is not None:
             own_weights = weights[..., len(entries) :].flatten(0, 2)
             mixed = mixed + functional.embedding_bag(
@@ -235,12 +242,9 @@ class PackedPass:
 
         `query` and the result: [tokens, heads, width]. `entries`: [tokens, 2, kv heads, width].
         """
-        if entries.device not in self._slots_on:
-            self._slots_on[entries.device] = self.slots.to(entries.device)
         # A masked slot is still multiplied, so a NaN there would reach other rows.
         self._sums.append(entries.sum((1, 2, 3), dtype=torch.float32))
-        finite = entries.nan_to_num(0, 0, 0)
-        store = self._cache.write(layer, self._slots_on[entries.device], finite)
+        store = self._write(layer, entries.nan_to_num(0, 0, 0))
         settings = (scale, self._windows[layer], softcap, sinks)
         self.layers_left -= 1
         if len(self._blocks) == 1:
@@ -249,15 +253,25 @@ class PackedPass:
         pairs = zip(self._blocks, queries, strict=True)
         return torch.cat([block.attend(q, store, *settings) for block, q in pairs])
 
-    def nan_slots(self) -> set[int]:
-        """The slots that hold, or attend to, keys or values that are not finite."""
-        bad_slots = self._cache.nan_slots
-        sums = torch.stack([each.to(self._sums[0].device) for each in self._sums]).sum(0)
-        if not bad_slots and math.isfinite(sums.sum()):
-            return bad_slots
-        bad_slots.difference_update(self.slots.tolist())
-        bad_slots.update(self.slots[~sums.isfinite().cpu()].tolist())
-        for segment in self._segments:
-            if len(found := np.flatnonzero(np.isin(segment.path, list(bad_slots)))):
-                bad_slots.update(segment.path[found[0] :].tolist())
-        return bad_slots
+    def sees_nan(self) -> Tensor:
+        """After the last layer: whether each token attends to entries that were not finite.
+
+        It is worked out on the device, so the host need not wait for the pass.
+        """
+        device = self._sums[0].device
+        sums = torch.stack([each.to(device) for each in self._sums]).sum(0)
+        flags = self._write(_NAN_FLAGS, ~sums.isfinite())
+        paths = [segment.path for segment in self._segments]
+        offsets = np.cumsum([0, *map(len, paths[:-1])])
+        offsets = offsets.repeat([len(segment.tokens) for segment in self._segments])
+        slots, starts, ends = (
+            upload(torch.from_numpy(each), device)
+            for each in (np.concatenate(paths), offsets, offsets + self.positions.numpy() + 1)
+        )
+        counts = functional.pad(flags[slots].cumsum(0), (1, 0))
+        return counts[ends] > counts[starts]
+
+    def _write(self, layer: int, entries: Tensor) -> Tensor:
+        if entries.device not in self._slots_on:
+            self._slots_on[entries.device] = upload(self.slots, entries.device)
+        return self._cache.write(layer, self._slots_on[entries.device], entries)
