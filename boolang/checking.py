@@ -34,6 +34,7 @@ def program_files(paths: Iterable[str]) -> Iterator[str]:
             continue
         for folder, folders, files in os.walk(path, onerror=_refuse_folder):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
+            files = [name for name in files if not name.startswith("._")]  # macOS's attributes
             named = (name for name in sorted(files) if name.lower().endswith(_SUFFIXES))
             yield from (os.path.normpath(os.path.join(folder, name)) for name in named)
 

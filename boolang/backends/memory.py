@@ -40,7 +40,9 @@ def free_bytes(device: torch.device, *, swap: bool = False) -> int:
         # The driver counts blocks that torch has freed, and keeps for reuse, as taken.
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    host = psutil.virtual_memory().available + (psutil.swap_memory().free if swap else 0)
+    host = psutil.virtual_memory().available
+    with suppress(OSError, RuntimeError):  # Windows may have its counters of swap turned off
+        host += psutil.swap_memory().free if swap else 0
     if device.type == "mps":  # Metal lets one process use only part of it
         host = min(host, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     return max(0, min([host, *_room_in_control_groups()]))
@@ -52,7 +54,7 @@ def explained_memory() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         # Only CUDA has an error class for it.
-        signs = ("out of memory", "allocate memory")
+        signs = ("out of memory", "allocate memory", "not enough memory")
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
             raise
         hint = f"use fewer variants, samples or tokens, or {SMALLER}"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -80,6 +81,8 @@ class Folder:
                 self.work.mkdir(exist_ok=True)
             yield
         finally:
+            if sys.platform == "win32":  # it deletes no open file, ours or another job's
+                lock.release()
             with suppress(OSError):
                 (self.path / _LOCK).unlink()
             lock.release()

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..common.display import listed, to_json
-from ..common.errors import BoolangError
+from ..common.errors import BoolangError, BoolangWarning
 from ..common.files import opening, writing
 from .runner import Record
 from .writing import CARRIES_ON, closing_quietly
@@ -150,6 +151,8 @@ def open_results(
         finally:
             if is_new and not os.fstat(stream.fileno()).st_size:
                 with suppress(OSError):
+                    if sys.platform == "win32":  # it deletes no open file, ours or another job's
+                        stream.close()
                     path.unlink()
 
 
@@ -161,12 +164,16 @@ def _lock(stream: IO[bytes], path: Path) -> None:
 
             stream.seek(2**31 - 2)  # a locked byte cannot be read, so take one out of the way
             msvcrt.locking(stream.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
+            return
+        import fcntl
 
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         is_held = os.path.samestat(os.fstat(stream.fileno()), path.stat())
     except (BlockingIOError, PermissionError, FileNotFoundError):
         is_held = False
+    except OSError as error:  # some network drives have no locks
+        message = f"cannot lock {path}: {error.strerror}"
+        warnings.warn(BoolangWarning(message, hint="run one job on it at a time"), stacklevel=1)
+        return
     if not is_held:
         raise BoolangError(f"another job is writing {path}", hint="wait for it, or stop it")

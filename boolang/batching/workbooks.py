@@ -12,7 +12,7 @@ from zlib import error as ZlibError
 
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangError, BoolangWarning, LimitError, require
-from ..common.files import replacing_bytes
+from ..common.files import is_seekable, replacing_bytes
 from .columns import find_column
 from .number_formats import UnknownFormat, plain, shown
 
@@ -26,7 +26,7 @@ def sheets(stream: IO[bytes], name: str, sheet: str | None) -> dict[str, Iterato
     """The named sheet, or else all that are not hidden: each row's cells, as they are shown."""
     openpyxl = require("openpyxl", "xlsx")
     with _readable(name):
-        file = stream if stream.seekable() else io.BytesIO(stream.read())
+        file = stream if is_seekable(stream) else io.BytesIO(stream.read())
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     titles: list[Any] = [each.title for each in book.worksheets if each.sheet_state == "visible"]
     if sheet is not None:

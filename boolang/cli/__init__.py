@@ -14,6 +14,7 @@ from .. import __version__
 from ..common.errors import BoolangError, BoolangWarning, WriteError
 from .notes import showing_notes
 from .output import report
+from .windows import mend_streams
 
 BAD_INPUT, FAILURE, INTERRUPTED = 2, 1, 130
 
@@ -40,6 +41,12 @@ COMMANDS = [
 
 class _LazyGroup(click.Group):
     """Imports only the command that is run, so that `disasm` starts at once."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        if sys.platform == "win32":
+            mend_streams()
+        # There click would expand ~, *, %NAME% and $NAME in programs and bans too.
+        return super().main(*arguments, **{"windows_expand_args": False, **options})
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS

@@ -7,10 +7,11 @@ from ..common.terms import DIALECTS
 from . import BAD_INPUT
 from .common import json_option
 from .output import echo, echo_json, report
+from .windows import expand_patterns
 
 
 @click.command("check")
-@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...", callback=expand_patterns)
 @click.option("--strict", is_flag=True, help="Fail on a warning too.")
 @click.option("--dialect", type=click.Choice(list(DIALECTS)), help="The operators' dialect.")
 @click.option("--max-variants", default=MAX_VARIANTS, show_default=True, help="The limit on them.")

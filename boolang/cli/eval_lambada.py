@@ -7,10 +7,11 @@ from ..experiments import lambada, lambada_data
 from ..experiments.statistics import wilson_interval
 from .common import ModelChoice, ProgramSource, json_option, program_options, scoring_model_options
 from .output import echo_json, echo_table, progress_bar
+from .windows import expand_patterns
 
 
 @click.command("lambada")
-@click.argument("files", nargs=-1)
+@click.argument("files", nargs=-1, callback=expand_patterns)
 @program_options
 @click.option("--data", metavar="FILE", help="Passages as JSONL.  [default: download the test set]")
 @click.option(

@@ -26,13 +26,14 @@ from .common import (
     with_header_bans,
 )
 from .output import check_output_path, echo_json, echo_table, progress_bar, report
+from .windows import expand_patterns
 
 _DEFAULT_SAMPLES = 200
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("words")
-@click.argument("files", nargs=-1, metavar="A B...")
+@click.argument("files", nargs=-1, metavar="A B...", callback=expand_patterns)
 @program_options
 @click.option(
     "--words",
@@ -107,7 +108,7 @@ def command(
     samples: dict[str, list[words.Sample]] = {name: [] for name in programs}
     with ExitStack() as stack:
         bar = stack.enter_context(progress_bar(first.n * len(programs), "sample", smoothing=0))
-        saved = save and stack.enter_context(save.open("x", encoding="utf-8"))
+        saved = save and stack.enter_context(save.open("x", encoding="utf-8", newline=""))
         for side, (name, program) in enumerate(programs.items()):
             # The test assumes independent sides, so each has a seed of its own.
             settings = {**given[name], "n": first.n, "seed": seed + side, "greedy": False}

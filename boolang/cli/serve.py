@@ -3,9 +3,10 @@ import logging
 import os
 import signal
 import socket
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +19,15 @@ from ..common.display import listed, printable
 from ..common.errors import BoolangError, BoolangWarning, OptionError, require
 from ..common.grammar import check_without_model
 from ..common.options import flag_name, resolve_options
-from ..server.limits import Limits
+from ..server.limits import MAX_SPARE_CONNECTIONS, Limits
 from .common import ModelChoice, load_file, loading, model_options, option_group, param_options
 from .output import report
+from .windows import expand_patterns
 
 if TYPE_CHECKING:
     from ..server.app import Server
+
+_OTHER_FILES = 256  # that the process may have open beside its connections
 
 _limit_options = option_group(
     "limits",
@@ -43,7 +47,7 @@ _limit_options = option_group(
 
 
 @click.command("serve")
-@click.argument("files", nargs=-1)
+@click.argument("files", nargs=-1, callback=expand_patterns)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one."
@@ -124,6 +128,7 @@ def command(
         elif ANY in (*access.hosts, *access.origins) and api_key is None:
             report("warning", "with *, any site that you visit can use the model: set --api-key")
         _stop_on_signals(server, limits.max_shutdown_seconds)
+        _allow_open_files(MAX_SPARE_CONNECTIONS + limits.max_queue + _OTHER_FILES)
         _log_to_stderr(access_log)
         lines = [f"playground  {server.url}/", f"API         {server.url}/v1"]
         lines.append(f"models      {', '.join(catalogue.names)}")
@@ -198,7 +203,8 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        is_unknown = isinstance(error.__context__, socket.gaierror)  # its numbers vary by system
+        reason = "no such host" if is_unknown else str(error.strerror).partition(" (while")[0]
         hint = "choose another --port or --host"
         raise OptionError(f"cannot listen on {host}, port {port}: {reason}", hint=hint) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
@@ -211,8 +217,21 @@ def _stop_on_signals(server: "Server", seconds: int) -> None:
         server.stop()
         report("note", f"running requests have {seconds} seconds to finish; Ctrl-C stops now")
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # on Windows, a service is sent the last
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), stop)
+
+
+def _allow_open_files(count: int) -> None:
+    """macOS starts a process with a limit of 256, which idle connections would use up."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+            with suppress(ValueError, OSError):  # the system has a limit of its own
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Report(logging.Handler):

@@ -22,7 +22,7 @@ from ..batching.writing import CARRIES_ON, scratch_file
 from ..bytecode.binding import Params
 from ..common.display import to_json
 from ..common.errors import BoolangError
-from ..common.files import writing
+from ..common.files import is_seekable, writing
 from .common import (
     ModelChoice,
 )
@@ -95,7 +95,7 @@ class _Table:
     ) -> None:
         read = functools.partial(read_table, stream, name, plan.wanted, plan.required, sheet=sheet)
         self.count: int | None = None  # a pipe's is not known
-        if stream.seekable():
+        if is_seekable(stream):
             start = stream.tell()
             self.count, self.digest = survey(read(), name, plan)
             stream.seek(start)

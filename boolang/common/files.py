@@ -6,6 +6,7 @@ import errno
 import io
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -21,6 +22,14 @@ def open_file(path: FilePath) -> BinaryIO:
         return open(path, "rb")
     except OSError as error:
         raise BoolangError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+
+
+def is_seekable(stream: IO[bytes]) -> bool:
+    """On Windows a pipe says that it is."""
+    with contextlib.suppress(OSError):  # a stream in memory has no file
+        if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+            return False
+    return stream.seekable()
 
 
 def read_bytes(stream: BinaryIO, name: str, limit: int, head: bytes = b"") -> bytes:
@@ -101,7 +110,11 @@ def replacing_bytes(path: Path) -> Iterator[IO[bytes]]:
                 os.fsync(file.fileno())
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+            try:
+                draft.replace(target)
+            except PermissionError as error:  # Windows does not replace a file that is open
+                hint = "if another program has it open, close it there"
+                raise WriteError(f"cannot replace {path}: {error.strerror}", hint=hint) from None
         finally:
             draft.unlink(missing_ok=True)
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -97,7 +98,7 @@ class Connection(H11Protocol):
         self._forget()
         self._pool.monitor.hang_ups.labels(reason).inc()
         with suppress(OSError):  # or the kernel goes on holding it
-            reset = struct.pack("ii", 1, 0)
+            reset = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
             link = self.transport.get_extra_info("socket")
             link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
         self.transport.abort()

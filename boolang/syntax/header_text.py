@@ -28,6 +28,7 @@ _QUOTED = "|".join(
 _NEXT_MARK = re.compile(
     rf"""(?:[^"'#=.,\[{{]++|(?:{_QUOTED})\s*+,?|#[^\n]*+)*+([=.,\[{{])""", re.DOTALL
 )
+_WINDOWS_PATH = re.compile(r'"(?:[A-Za-z]:|\.\.?)\\')
 
 
 def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int]:
@@ -50,6 +51,8 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
         table = tomllib.loads("\n" * fence.line + source.text[body.start : body.end])
     except (ValueError, RecursionError) as error:
         hint = 'a line is key = value, with text in quotes: model = "openai-community/gpt2"'
+        if _WINDOWS_PATH.search(source.text, body.start, body.end):
+            hint = r"a path with backslashes goes in single quotes: model = 'C:\models\mine'"
         place = _toml_fault(str(error), body) or fence
         raise CompileError(f"the header is not valid TOML: {error}", place, hint) from None
     files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) == BAN_FILE}

@@ -63,11 +63,14 @@ def command(
     session = Session(conversation, as_json, is_typed)
     lines = read_lines(sys.stdin.buffer)
     if is_typed:
-        from .editor import typed_lines
+        # On Windows the editor draws on standard output's console, whichever stream it is given.
+        if has_editor := sys.platform != "win32" or sys.stdout.isatty():
+            from .editor import typed_lines
 
-        lines = typed_lines(conversation)
+            lines = typed_lines(conversation)
         earlier = f", after {len(messages):,} earlier messages" if messages else ""
-        greeting = f"Talking to {model.model}{earlier}. /help lists the commands; Ctrl-D leaves."
+        leave = "Ctrl-D" if has_editor else "/exit"
+        greeting = f"Talking to {model.model}{earlier}. /help lists the commands; {leave} leaves."
         click.secho(printable(greeting), err=True, dim=True)
     session.follow(lines)
     if session.had_error and not is_typed:

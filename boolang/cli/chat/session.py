@@ -176,7 +176,8 @@ class Session:
 
     def _help(self) -> None:
         usages = {f"/{name} {each.argument}": each.about for name, each in COMMANDS.items()}
-        usages |= {"Ctrl-C": "Stop a reply.", "Alt-Enter": "Start a new line in a message."}
+        usages["Ctrl-C"] = "Stop a reply."
+        usages["Alt-Enter"] = "Start a new line in a message. So does Esc and then Enter."
         _tell("\n".join(f"{usage:17} {about}" for usage, about in usages.items()))
 
     def _exit(self) -> None:
