@@ -24,6 +24,7 @@ OPTIONS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
 """Those that have a field."""
 
 _MAX_TOKENS, _SEED = 60, 1
+_RETRY_STEP = MAX_MESSAGES  # so that no retry has the seed of a later turn
 _BLANKS = {"text": "", "weight": "1", "exponent": "0.5", "count": "8"}
 # Comments and other escapes match too, so that no parameter is found inside one.
 _PARAMETER = re.compile(
@@ -48,6 +49,7 @@ class Draft(Fields):
     max_tokens: Typed = None
     seed: Typed = None
     messages: Annotated[list[dict[str, str]], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
+    retries: Annotated[int, Field(ge=0)] = 0
     strip: Strip | None = None
 
     def option(self, name: str, limits: Limits) -> Any:
@@ -77,13 +79,14 @@ class Draft(Fields):
         return Request.of(program, params, None, options | {"n": 1}, warnings=warnings)
 
     def in_conversation(self, request: Request) -> Request:
-        """The request with the messages, if there are any. Each turn draws its own noise."""
+        """The request with the messages, if any. Each turn and each retry has its own seed."""
         if not self.messages:
             return request
         program, values = with_messages(request.program, self.messages)
         params = {name: value for name, value in request.params.items() if name != INPUT.name}
         replies = sum(message["role"] == "assistant" for message in self.messages)
-        options = replace(request.options, seed=(request.options.seed or 0) + replies)
+        seed = (request.options.seed or 0) + replies + self.retries * _RETRY_STEP
+        options = replace(request.options, seed=seed)
         return replace(request, program=program, params=params | values, options=options)
 
     @property
@@ -91,14 +94,15 @@ class Draft(Fields):
         return Source(self.source.removeprefix(BOM), "program")
 
     def as_file(self, catalogue: Catalogue) -> str:
-        """The source under a header that holds the page's settings, so `run` repeats it."""
+        """The source under a header that holds the model and the settings, so `run` repeats it."""
         request = self.request(catalogue)
         header, start = read_header(self.text)
         options = given_options(request)
         for name, usual in (("n", 1), ("greedy", False)):
             if options.get(name) == usual:
                 del options[name]
-        lines = _toml_lines(replace(header, options=options, params={}).to_table())
+        header = replace(header, model=catalogue.model, options=options, params={})
+        lines = _toml_lines(header.to_table())
         if request.params:
             lines += ["", "[params]", *_toml_lines(dict(request.params))]
         return "\n".join(["+++", *lines, "+++", self.text.text[start:].removesuffix("\n"), ""])

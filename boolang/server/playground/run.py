@@ -27,7 +27,7 @@ def lanes(draft: Draft, catalogue: Catalogue) -> list[Lane]:
     own = draft.in_conversation(draft.request(catalogue))
     steered = replace(own, explain=True)
     if strip := draft.strip:
-        check(len(strip.values), catalogue.limits.max_n, "values in a strip", "--max-n")
+        check(len(strip.values), catalogue.limits.max_n, "values under Weights", "--max-n")
         requests = {
             str(index): replace(steered, params={**own.params, strip.param: value})
             for index, value in enumerate(strip.values)
@@ -35,7 +35,8 @@ def lanes(draft: Draft, catalogue: Catalogue) -> list[Lane]:
     else:
         first = own.program.first_variant()
         params = {name: own.params[name] for name in first.parameters}
-        plain = Request(first, params, own.options, own.given)
+        has_bans = bool(own.options.ban or own.options.ban_regex)  # records show what they took
+        plain = Request(first, params, own.options, own.given, explain=has_bans)
         requests = {"plain": plain, "steered": steered}
     catalogue.check_size([request for side, request in requests.items() if side != "plain"])
     return [
@@ -60,4 +61,5 @@ def _event(lane: Lane, piece: Piece) -> Json:
         event |= {"html": fragment.text, "record": fragment.record, "interest": fragment.interest}
     if reason:
         event["ending"] = ending(reason, given_options(lane.request))
+        event["is_cut"] = reason in ("length", "context")
     return event

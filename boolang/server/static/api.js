@@ -2,8 +2,10 @@
 
 import { byId } from "./dom.js";
 
-/** Nothing answered, or the answer broke off. */
+/** Nothing answered, the answer broke off, or the server is shutting down. */
 export class Away extends Error {}
+
+const refusal = ({ code, message }) => (code === "shutting_down" ? new Away() : new Error(message));
 
 /** For a promise that only the network can reject. */
 function orAway(promise, signal) {
@@ -26,8 +28,8 @@ async function call(route, body, signal) {
     return call(route, body, signal);
   }
   if (response.ok) return response;
-  const message = (await response.json().catch(() => null))?.error?.message;
-  if (message) throw new Error(message);
+  const error = (await response.json().catch(() => null))?.error;
+  if (error?.message) throw refusal(error);
   // Any other reply is a proxy's.
   throw response.status >= 502 ? new Away() : new Error(`The request was refused with status ${response.status}.`);
 }
@@ -69,7 +71,7 @@ export async function* events(route, body, signal) {
       signal.throwIfAborted();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw refusal(event.error);
       yield event;
     }
   }

@@ -11,9 +11,12 @@ export function button(text, onclick, properties = {}) {
   return element("button", { type: "button", onclick, ...properties }, text);
 }
 
+/** Shift+Enter is left to start a new line. */
 export function onEnter(input, action) {
   input.onkeydown = (event) => {
-    if (event.key === "Enter") action();
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    action();
   };
 }
 

@@ -2,6 +2,7 @@
 
 import { byId } from "./dom.js";
 import { tokens } from "./tokens.js";
+import { beforeEdit } from "./undo.js";
 import { findWeights } from "./weights.js";
 
 const PARAM_PREFIX = "param.";
@@ -16,6 +17,7 @@ export class Draft {
   /** `blankForm` stands in until the first check, and `values` are those of a link. */
   constructor(source, blankForm, values = []) {
     this.form = { ...blankForm, is_header_read: false };
+    if (editor.value && editor.value !== source) beforeEdit();
     editor.value = source;
     for (const [name, value] of values) {
       if (name.startsWith(PARAM_PREFIX)) this.set.params.set(name.slice(PARAM_PREFIX.length), value);
@@ -46,6 +48,7 @@ export class Draft {
   }
 
   rewrite({ start, end, sign }, text) {
+    beforeEdit(`weight at ${start}`);
     editor.setRangeText(sign + text, start, end);
   }
 

@@ -14,8 +14,7 @@ export function showFields(container, fields, settle) {
     const old = container.children[index];
     const kind = field.range ? "slider" : field.isNumber ? "number" : "text";
     const row = old?.dataset.kind === kind ? old : newRow(kind);
-    const label = row.querySelector("label");
-    label.textContent = label.title = field.label;
+    row.querySelector("label").textContent = field.label;
     for (const input of row.querySelectorAll("input, textarea")) fill(input, field, settle);
     const restore = row.querySelector("button");
     restore.hidden = !field.overridden;
@@ -54,7 +53,8 @@ function newRow(kind) {
   }[kind];
   inputs[0].id = `field-${made++}`;
   const label = element("label", { htmlFor: inputs[0].id });
-  const row = element("div", { className: "field" }, label, ...inputs, button("", null, { className: "link" }));
+  const restore = button("", null, { className: "link" });
+  const row = element("div", { className: "field" }, label, element("div", {}, ...inputs), restore);
   row.dataset.kind = kind;
   return row;
 }

@@ -3,31 +3,34 @@
 
 import { byId, element } from "./dom.js";
 
-const CLEARANCE = 10; // pixels between a chosen token and its record
-
+// It stands under its token's text, so it leaves the page when that text does.
 const panel = byId("record");
 
 export class Lane {
+  /** All that was added. Adding them to a new lane makes a copy. */
+  events = [];
   text = "";
   #records = [];
   #reasoning = element("p", { className: "reasoning", hidden: true });
   #note = element("p", { className: "note" });
-  #isFinished = false;
   #pane;
+  #ifCut;
 
-  constructor(title, id) {
+  /** `ifCut` is said after why the text ended, if it is not whole. */
+  constructor(title, { id, ifCut } = {}) {
+    this.#ifCut = ifCut;
     this.#pane = element("p", { className: "text", tabIndex: 0, ...(id && { id }) });
     this.root = element("section", { className: "card" }, title, this.#reasoning, this.#pane, this.#note);
     this.#pane.onclick = ({ target }) => {
       const index = this.#tokens.indexOf(target.closest(".token"));
-      if (index >= 0) this.#choose(index, { isPinned: true });
+      if (index >= 0) this.#visit(index);
     };
     this.#pane.onkeydown = (event) => {
       const [chosen, last] = [this.#tokens.findIndex((token) => token.matches(".chosen")), this.#records.length - 1];
       const moves = { ArrowLeft: chosen - 1, ArrowRight: chosen + 1, Home: 0, End: last };
       if (!(event.key in moves) || last < 0 || event.altKey || event.metaKey) return;
       event.preventDefault();
-      this.#choose(Math.max(0, Math.min(last, moves[event.key])), { isPinned: true });
+      this.#visit(Math.max(0, Math.min(last, moves[event.key])));
     };
   }
 
@@ -35,47 +38,62 @@ export class Lane {
     return [...this.#pane.querySelectorAll(".token")];
   }
 
-  add({ text, html, record, interest, reasoning, ending }) {
+  get reasoning() {
+    return this.#reasoning.textContent.trim();
+  }
+
+  /** The event that ended the text, if one has: {ending, is_cut}. */
+  get end() {
+    return this.events.findLast(({ ending }) => ending);
+  }
+
+  add(event) {
+    const { text = "", html, record, interest, reasoning, seed, ending, is_cut } = event;
+    this.events.push(event);
     this.text += text;
+    if (seed) this.root.querySelector("h2 small").textContent = `seed ${seed}`;
     if (record) this.#records.push({ record, interest });
     if (html) following(this.#pane, () => this.#pane.insertAdjacentHTML("beforeend", html));
     if (reasoning) following(this.#reasoning, () => this.#reasoning.append(reasoning));
-    this.#reasoning.hidden = !this.#reasoning.textContent.trim();
-    if (ending) this.end(ending);
+    this.#reasoning.hidden = !this.reasoning;
+    if (ending) this.#note.textContent = is_cut && this.text && this.#ifCut ? `${ending} ${this.#ifCut}` : ending;
   }
 
-  /** Say why the text ends here, unless that is said already. */
-  end(reason) {
-    if (!this.#isFinished) this.#note.textContent = reason;
-    this.#isFinished = true;
+  /** Say why the text ends here, unless it has ended already. */
+  cut(ending) {
+    if (!this.end) this.add({ ending, is_cut: true });
   }
 
   /** Unless a token is chosen already, show the word that the operators moved most. */
   suggest() {
-    if (!panel.hidden || !this.#records.length) return;
+    if (panel.checkVisibility() || !this.#records.length) return;
     const interests = this.#records.map(({ interest }) => interest);
-    this.#choose(interests.indexOf(Math.max(...interests)), { isPinned: false });
+    this.#choose(interests.indexOf(Math.max(...interests)));
   }
 
-  #choose(index, { isPinned }) {
+  /** The record goes under the row of texts that this one is in, so it covers nothing. */
+  #choose(index) {
     document.querySelector(".chosen")?.classList.remove("chosen");
-    const token = this.#tokens[index];
-    token.classList.add("chosen");
-    panel.classList.toggle("stale", this.root.closest(".outdated") !== null);
-    byId("record-body").innerHTML = this.#records[index].record;
-    panel.classList.toggle("pinned", isPinned);
+    this.#tokens[index].classList.add("chosen");
+    const texts = [...this.root.parentNode.children].filter((each) => each !== panel);
+    const last = texts.findLast((each) => each.offsetTop === this.root.offsetTop);
+    if (last.nextSibling !== panel) last.after(panel);
+    panel.lastElementChild.innerHTML = this.#records[index].record;
     panel.hidden = false;
-    if (!isPinned) return;
-    token.scrollIntoView({ block: "nearest" });
-    const covered = token.getBoundingClientRect().bottom + CLEARANCE - panel.getBoundingClientRect().top;
-    scrollBy(0, Math.max(0, covered));
+  }
+
+  #visit(index) {
+    this.#choose(index);
+    for (const each of [panel.querySelector(".sentence"), this.#tokens[index]]) each?.scrollIntoView({ block: "nearest" });
   }
 }
 
+/** Says whether there was one to hide. */
 export function hideRecord() {
+  const wasShown = panel.checkVisibility();
   panel.hidden = true;
-  byId("record-body").replaceChildren();
   document.querySelector(".chosen")?.classList.remove("chosen");
+  return wasShown;
 }
 
 /** A pane that was scrolled to its end stays there. */
@@ -85,6 +103,4 @@ function following(pane, change) {
   if (isAtEnd) pane.scrollTop = pane.scrollHeight;
 }
 
-addEventListener("click", ({ target }) => {
-  if (target.closest(".close") || !target.closest(".token, #record")) panel.classList.remove("pinned");
-});
+byId("close").onclick = hideRecord;

@@ -18,7 +18,7 @@ const NOTICE_TIME = 4000;
 const views = {
   compare: new CompareView(),
   strip: new StripView({ changed, run: () => (changed(), run()), use: useWeight }),
-  conversation: new ConversationView({ run, restart }),
+  conversation: new ConversationView({ run, halt }),
 };
 let view = views.compare;
 let setup;
@@ -51,7 +51,6 @@ function say(message, { isError = false, isBrief = false } = {}) {
 function render() {
   paint(draft.source, [...draft.tokens, ...problems.filter((problem) => problem.line)]);
   const hidden = view === views.conversation ? ["input"] : [];
-  const settle = () => view.awaitsMessage || run();
   showSettings(draft, { problems, hidden, mostTokens: setup.most_tokens, changed, settle });
   views.strip.show(draft);
   setup.examples.forEach((example, i) => {
@@ -64,16 +63,20 @@ function render() {
       root.classList.toggle("outdated", root.dataset.key !== keyOf(each));
     }
   }
-  byId("record").classList.toggle("stale", document.querySelector(".outdated .chosen") !== null);
 }
 
+/** A change stops any text but a conversation's reply, which is kept and so must be whole. */
 function changed() {
-  stop();
-  say("");
+  if (view !== views.conversation || !running) halt();
   problems = []; // their places have moved
   render();
   clearTimeout(pendingCheck);
   pendingCheck = setTimeout(check, TYPING_PAUSE);
+}
+
+/** An edit is over. A conversation's replies change only when the user asks. */
+function settle() {
+  if (view !== views.conversation) run();
 }
 
 /** Compile, and show the result. It is null if the server is away, or the draft has moved on. */
@@ -97,7 +100,7 @@ function check() {
       checking = null;
       if (asked.draft !== draft || asked.body !== body()) return null;
       if (report?.form && draft.adopt(report.form)) return check();
-      problems = report?.problems ?? [];
+      problems = [...(report?.problems ?? []), ...(view.problems ?? [])];
       render();
       showProblems(problems);
       showCompiled(report ?? {});
@@ -106,9 +109,10 @@ function check() {
   return asked.report;
 }
 
-function stop() {
+function halt() {
   running?.controller.abort();
   setRunning(null);
+  say("");
 }
 
 function setRunning(run) {
@@ -118,27 +122,27 @@ function setRunning(run) {
 }
 
 /** Run never stops what it would start: a slider may have started it a moment before. */
-async function run({ sends = false } = {}) {
-  if (running?.key === keyOf(view) && !sends) return;
-  stop();
+async function run(notice) {
+  if (running?.key === keyOf(view)) return;
+  halt();
   const own = { key: keyOf(view), controller: new AbortController() };
   setRunning(own);
-  say("Writing…");
+  say(notice || "Writing…");
   const report = await check();
   if (running !== own) return;
-  const error = report?.problems.find(({ kind }) => kind === "error");
-  const output = report && !error && view.begin(draft, { sends });
+  const error = report && problems.find(({ kind }) => kind === "error");
+  const output = report && !error && view.begin(draft);
   const failure = output ? await write(output, own) : error && "Mend the error first.";
   if (running !== own) return;
   setRunning(null);
-  say(failure || "", { isError: true });
+  say(failure || notice || "", { isError: Boolean(failure) });
   if (error?.line && document.activeElement === byId("source")) jumpTo(error);
 }
 
 /** Stream a run into its lanes. Returns the server's message if it failed. */
-async function write({ root, lanes, request, started }, own) {
+async function write({ root, lanes, request }, own) {
   const { signal } = own.controller;
-  const endAll = (reason) => Object.values(lanes).forEach((lane) => lane.end(reason));
+  const endAll = (reason) => Object.values(lanes).forEach((lane) => lane.cut(reason));
   root.dataset.key = own.key = keyOf(view);
   hideRecord();
   try {
@@ -146,7 +150,7 @@ async function write({ root, lanes, request, started }, own) {
       if (event.side) {
         lanes[event.side].add(event);
       } else {
-        started?.(event);
+        if (view === views.conversation) lanes.steered.add({ seed: event.seed });
         // Some warnings need the model, so the check could not give them.
         const news = event.warnings.filter((text) => !problems.some(({ message }) => text.includes(message)));
         showProblems([...problems, ...news.map((message) => ({ kind: "warning", message }))]);
@@ -192,14 +196,13 @@ async function connect() {
   if (draft) render();
 }
 
-/** Put another program on the page. Nothing of the last one stays. */
+/** Put another program on the page. Nothing of the last one stays but the conversation. */
 function load(source, values) {
-  stop();
-  say("");
+  halt();
   clearTimeout(pendingCheck);
   draft = new Draft(source, setup.blank_form, values);
   problems = [];
-  for (const each of Object.values(views)) each.clear(values);
+  for (const each of Object.values(views)) each.clear?.(values);
   hideRecord();
   showProblems([]);
   showCompiled({ variants: "", listing: "" });
@@ -212,7 +215,8 @@ function openAddress() {
   const offered = Object.values(views).filter(({ name }) => !byId(`show-${name}`).hidden);
   view = offered.find(({ name }) => name === values.get("view")) ?? views.compare;
   load(values.get("source") ?? setup.examples[0].source, values);
-  return values.has("source") ? check() : run();
+  check();
+  if (!values.has("source")) settle();
 }
 
 function openExample({ source, is_chat }) {
@@ -221,29 +225,29 @@ function openExample({ source, is_chat }) {
   load(source);
   if (view === views.strip && !draft.weights.length) view = views.compare;
   history.pushState(null, "", link()); // so Back returns what the example replaced
-  run();
+  check();
+  settle();
 }
 
 function show(next) {
-  if (next === view) return;
+  halt();
   view = next;
   hideRecord();
   changed();
-  const isCurrent = byId(view.name).querySelector("[data-key]:not(.outdated)");
-  if (!isCurrent && view !== views.conversation) run();
 }
 
-function useWeight(weight, value) {
+function switchTo(next) {
+  if (next === view) return;
+  show(next);
+  if (!byId(view.name).querySelector("[data-key]:not(.outdated)")) settle();
+}
+
+function useWeight(weight, value, notice) {
   if (paramOf(weight)) draft.set.params.set(paramOf(weight), value);
   else draft.rewrite(weight, value);
   show(views.compare);
-}
-
-function restart() {
-  stop();
-  say("");
-  hideRecord();
-  view.clear();
+  byId("output").scrollIntoView({ block: "nearest" });
+  run(notice);
 }
 
 async function share() {
@@ -266,25 +270,29 @@ async function download() {
 }
 
 function interrupt() {
-  if (running) say("Stopped.");
-  stop();
+  if (!running) return;
+  halt();
+  say("Stopped.");
 }
 
 await connect();
 byId("source").oninput = changed;
-byId("run").onclick = () => run();
+byId("run").onclick = () => {
+  if (byId("output").getBoundingClientRect().top > innerHeight) byId("output").scrollIntoView();
+  run();
+};
 byId("stop").onclick = interrupt;
 byId("share").onclick = share;
 byId("download").onclick = download;
 byId("reseed").onclick = () => {
   draft.set.options.set("seed", String(Math.floor(Math.random() * 100_000)));
   changed();
-  run();
+  settle();
 };
-for (const each of Object.values(views)) byId(`show-${each.name}`).onclick = () => show(each);
+for (const each of Object.values(views)) byId(`show-${each.name}`).onclick = () => switchTo(each);
 addEventListener("hashchange", openAddress);
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape") interrupt();
+  if (event.key === "Escape" && !hideRecord()) interrupt();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     run();

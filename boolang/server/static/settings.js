@@ -4,12 +4,12 @@ import { byId } from "./dom.js";
 import { showFields } from "./fields.js";
 import { paramOf } from "./weights.js";
 
-const RANGES = { weight: [0, 5, 0.1], exponent: [0, 2, 0.05], count: [1, 64, 1] };
+const RANGES = { weight: [0, 5, 0.05], exponent: [0, 2, 0.01], count: [1, 64, 1] };
 
 export function showSettings(draft, { problems, hidden, mostTokens, changed, settle }) {
   const options = {
-    temperature: { label: "Temperature", range: [0, 2, 0.05] },
-    top_p: { label: "Top-p", range: [0.05, 1, 0.05] },
+    temperature: { label: "Temperature", range: [0, 2, 0.01] },
+    top_p: { label: "Top-p", range: [0.01, 1, 0.01] },
     top_k: { label: "Top-k", range: [0, 200, 1] },
     max_tokens: { label: "Max tokens", range: [0, Math.min(400, mostTokens), 1] },
     seed: { label: "Seed", isNumber: true },

@@ -2,9 +2,12 @@
 
 import { button, byId, element, onEnter } from "./dom.js";
 import { Lane } from "./lane.js";
+import { NUMBER } from "./tokens.js";
 import { paramOf } from "./weights.js";
 
 const USUAL_VALUES = { "\\:": "0, 0.5, 1, 2, 4", "\\^": "0, 0.25, 0.5, 0.75, 0.9" };
+
+const WEIGHT = new RegExp(`^${NUMBER}$`);
 
 const choice = byId("strip-weight");
 const typed = byId("strip-values");
@@ -14,7 +17,7 @@ export class StripView {
   #weights = [];
   #wanted = null; // the weight that a link names
 
-  /** `use(weight, value)` puts a value into the program. */
+  /** `use(weight, value, notice)` puts a value into the program. */
   constructor({ changed, run, use }) {
     this.use = use;
     choice.onchange = run;
@@ -50,6 +53,18 @@ export class StripView {
     return this.#weights[choice.selectedIndex];
   }
 
+  get #values() {
+    return typed.value.match(/[^\s,;]+/g) ?? typed.placeholder.split(", ");
+  }
+
+  get problems() {
+    const index = this.#weight ? this.#values.findIndex((value) => !WEIGHT.test(value)) : -1;
+    typed.ariaInvalid = index >= 0;
+    if (index < 0) return [];
+    const message = `value ${index + 1} under Weights, "${this.#values[index]}", is not a number of 0 or more`;
+    return [{ kind: "error", field: "values", message, hint: `list numbers, as in ${typed.placeholder}` }];
+  }
+
   /** A weight that is not a parameter is sent as one. */
   begin({ source }) {
     const weight = this.#weight;
@@ -59,13 +74,20 @@ export class StripView {
       for (param = "weight"; source.includes(`\\(${param})`); ) param += "_";
       source = `${source.slice(0, weight.start)}${weight.sign}\\(${param})${source.slice(weight.end)}`;
     }
-    const values = (typed.value.trim() || typed.placeholder).split(/[\s,;]+/).filter(Boolean);
-    const lanes = values.map((value) => {
-      const use = button("Use", () => this.use(this.#weight, value), { className: "link", ariaLabel: `Use ${value}` });
-      return new Lane(element("h2", {}, value, use));
+    const values = this.#values;
+    const lanes = values.map((value, index) => {
+      const use = () => this.use(this.#weight, value, cutNotice(value, lanes[index]));
+      return new Lane(element("h2", {}, value, button("Use", use, { className: "link", ariaLabel: `Use ${value}` })));
     });
     const root = element("div", { className: "strip" }, ...lanes.map((lane) => lane.root));
     byId("strip-texts").replaceChildren(root);
     return { root, lanes, request: { source, strip: { param, values } } };
   }
+}
+
+/** For a value that is chosen by only a part of its text. */
+function cutNotice(value, { end = { ending: "It was still being written.", is_cut: true }, text }) {
+  if (!end.is_cut) return "";
+  const words = text.trim().split(/\s+/).slice(-3).join(" ");
+  return `Using ${value}, whose text was cut off ${words ? `after “${words}”` : "at its start"}. ${end.ending}`;
 }

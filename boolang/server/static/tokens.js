@@ -3,7 +3,7 @@
 
 const HEADER = /^\s*\+\+\+[ \t]*\n(?:[^\n]*\n)*?[ \t]*\+\+\+[ \t]*(?:\n|$)/;
 const PARAM = String.raw`\\\([\p{L}\p{Nl}\p{No}_][\p{L}\p{N}_]*\)`;
-const NUMBER = String.raw`(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?`;
+export const NUMBER = String.raw`(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?`;
 
 /** Every stretch of the source that is not plain text, as {kind, start, end}. */
 export function tokens(source, operators) {

@@ -1,5 +1,7 @@
 // The places in a source where a weight stands, or could.
 
+const LONGEST_LABEL = 100; // characters
+
 /**
  * Each is {label, start, end, sign, text}: the source from start to end is `sign + text`. The
  * right side of a `~` that has no weight is listed too, with no width and the text "1".
@@ -10,7 +12,7 @@ export function findWeights(source, tokens, operators) {
   const groups = [];
   let operand = { start: tokens[0]?.kind === "header" ? tokens[0].end : 0, operator: "" };
   const add = (start, end, sign, text) => {
-    const written = source.slice(operand.start, start).replace(/\\#.*/g, "").trim();
+    const written = shortened(source.slice(operand.start, start).replace(/\\#.*/g, "").trim());
     const label = `${operand.operator} ${written || "(empty)"}${sign === "\\^" ? " ^" : ""}`.trim();
     weights.push({ label, start, end, sign, text });
     operand.hasWeight = true;
@@ -35,6 +37,13 @@ export function findWeights(source, tokens, operators) {
   }
   endOperand(endOfText(source, tokens));
   return weights;
+}
+
+/** An operand may be a whole document. Its first and last words are enough to know it by. */
+function shortened(text) {
+  const characters = [...text];
+  if (characters.length <= LONGEST_LABEL) return text;
+  return characters.toSpliced(LONGEST_LABEL / 2, characters.length - LONGEST_LABEL, " … ").join("");
 }
 
 /** Before the comments and newlines that a file drops from its end. */

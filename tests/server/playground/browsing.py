@@ -30,6 +30,7 @@ def _tab(browser, settings):
         unless_kept.callback(page.context.close)
         yield page
         if not settings:
+            page.evaluate("document.onvisibilitychange = null; sessionStorage.clear()")
             page.goto("about:blank")
             idle.append(page)
             unless_kept.pop_all()
@@ -65,11 +66,11 @@ def expect_texts(page, vm, program, params=None, **options):
 
 
 @contextmanager
-def stalling_site():
+def stalling_site(**limits):
     """A server whose model stalls after three tokens of a one-letter prompt, until `site.go()`."""
     gate = threading.Event()
     vm = letters_vm(lambda tokens: (len(tokens) < 5 or gate.wait(PATIENCE)) and letters(tokens))
-    with serving(vm, max_output_tokens=OWN["max_tokens"]) as site:
+    with serving(vm, max_output_tokens=OWN["max_tokens"], **limits) as site:
         site.go = gate.set
         try:
             yield site

@@ -42,6 +42,10 @@ def test_problems_are_marked_in_place_and_can_be_jumped_to(page):
     expect(page.locator("#source")).to_have_value(source.replace("\\q", "x"))
     expect(page.locator("#status")).to_be_empty()
 
+    page.fill("#source", "+++\nseed = 1\ntop-k = five\n+++\na")
+    expect(page.locator("#problems")).to_contain_text("Error at 3:9: the header is not valid TOML")
+    expect(page.locator("#highlights > div").nth(2)).to_have_class("has-error")
+
     page.fill("#source", "salt & pepper")
     expect(page.locator("#highlights .warning")).to_have_text("&")
     expect(page.locator("#highlights .error")).to_have_count(0)
@@ -110,16 +114,18 @@ def test_fields_and_sliders_reach_the_model(page, vm):
     page.get_by_role("textbox", name="who").fill("{x}")
     expect(page.locator("#variants li")).to_have_text(["{x} a", "{x} b"])
     page.get_by_role("slider", name="w", exact=True).fill("3")
-    page.get_by_role("slider", name="Temperature").fill("1.5")
-    expect(number(page, "Temperature")).to_have_value("1.5")
-    expect_texts(page, vm, boolang.compile(source), {"who": "{x}", "w": 3}, temperature=1.5)
+    page.get_by_role("slider", name="Temperature").fill("0.72")
+    expect(number(page, "Temperature")).to_have_value("0.72")
+    expect_texts(page, vm, boolang.compile(source), {"who": "{x}", "w": 3}, temperature=0.72)
+    number(page, "Temperature").fill("1.234")
+    expect(page.locator(".field :invalid")).to_have_count(0)
 
     seed = 2**63 + 1  # a browser's numbers cannot hold it
     page.get_by_label("Seed").clear()
     page.get_by_label("Seed").press_sequentially(str(seed))
     page.click("#run")
     params = {"who": "{x}", "w": 3}
-    expect_texts(page, vm, boolang.compile(source), params, temperature=1.5, seed=seed)
+    expect_texts(page, vm, boolang.compile(source), params, temperature=1.234, seed=seed)
 
 
 def test_an_edit_to_the_header_wins_even_with_the_default_value(page, vm):
@@ -171,16 +177,34 @@ def test_a_reload_with_an_error_keeps_the_fields(page):
 
 def test_a_weight_has_a_slider_that_rewrites_it(page, vm):
     for source, name, rewritten in [
-        (r"{a~mammal\:2}.", "~ mammal", r"{a~mammal\:2.2}."),
-        (r"{a~b\^0.5}.", "~ b ^", r"{a~b\^0.6}."),
-        ("a~{b|c}\n\\# unweighted\n", "~ {b|c}", "a~{b|c}\\:1.2\n\\# unweighted\n"),
+        (r"{a~mammal\:2}.", "~ mammal", r"{a~mammal\:2.1}."),
+        (r"{a~b\^0.5}.", "~ b ^", r"{a~b\^0.52}."),
+        ("a~{b|c}\n\\# unweighted\n", "~ {b|c}", "a~{b|c}\\:1.1\n\\# unweighted\n"),
     ]:
         page.fill("#source", source)
         page.get_by_role("slider", name=name).focus()
         page.keyboard.press("ArrowRight")
         page.keyboard.press("ArrowRight")
         expect(page.locator("#source")).to_have_value(rewritten)
-    expect_texts(page, vm, boolang.compile(r"a~{b|c}\:1.2"))
+    expect_texts(page, vm, boolang.compile(r"a~{b|c}\:1.1"))
+
+
+@in_both
+def test_undo_takes_back_typing_a_drag_and_an_example(page):
+    page.locator("#source").press_sequentially("a ~b")
+    slider = page.get_by_role("slider", name="~ b")
+    box = slider.bounding_box()
+    slider.hover()
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"], box["y"] + box["height"] / 2, steps=3)
+    page.mouse.up()
+    expect(page.locator("#source")).to_have_value(r"a ~b\:5")
+    page.get_by_role("button", name="Or", exact=True).click()
+    for source in (r"a ~b\:5", "a ~b", "a"):
+        page.keyboard.press("Control+z")
+        expect(page.locator("#source")).to_have_value(source)
+    page.locator("#source").press("Control+Shift+Z")
+    expect(page.locator("#variants li")).to_have_text(["a", "b"])
 
 
 def test_a_link_and_a_download_carry_the_program_and_its_settings(
@@ -204,5 +228,5 @@ def test_a_link_and_a_download_carry_the_program_and_its_settings(
         with other.expect_download() as download:
             other.click("#download")
         download.value.save_as(file := tmp_path / download.value.suggested_filename)
-        assert file.suffix == ".bool"
+        assert file.suffix == ".bool" and boolang.load(file).header.model == "toy"
         assert vm.generate(boolang.load(file))[0].text == other.locator("#steered").text_content()

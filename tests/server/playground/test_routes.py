@@ -1,11 +1,12 @@
 """What the playground's routes answer, with no browser."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import boolang
 
-from ...models import scripted_vm, toy_backend
+from ...models import GPT2, scripted_vm, toy_backend
 from ..serving import letters, serving
 
 
@@ -70,19 +71,15 @@ def test_what_has_no_effect_or_passes_a_limit_is_named(site):
     assert "limit of 16" in messages(site, source="a", max_tokens="17")[0]
     strip = {"param": "w", "values": ["1"] * 17}
     status, refusal = site.call("/playground/run", {"source": r"a~b\:\(w)", "strip": strip})
-    assert status == 400 and "values in a strip" in refusal["error"]["message"]
+    assert status == 400 and "values under Weights" in refusal["error"]["message"]
 
 
-def test_every_example_writes_words_on_a_small_model(site):
-    vm = boolang.VM("distilbert/distilgpt2", device="cpu")
-    examples = [
-        each for each in site.call("/playground/setup")[1]["examples"] if not each["is_chat"]
-    ]
-    programs = [boolang.compile(example["source"]) for example in examples]
-    jobs = [
-        vm.prepare(each, seed=1, max_tokens=6)
-        for program in programs
-        for each in (program.first_variant(), program)
-    ]
-    for job in vm.run(jobs):
-        assert job.completions[0].text.lstrip(" ")[:1].isalpha()
+def test_every_example_shows_a_difference_on_the_default_model():
+    with serving(boolang.VM(GPT2, device="cpu")) as site, ThreadPoolExecutor(16) as pool:
+        examples = site.call("/playground/setup")[1]["examples"]
+        assert examples[0]["title"] == "But not"  # GPT-2 cannot chat
+        runs = pool.map(lambda each: run(site, source=each["source"], max_tokens=4), examples)
+        for example, events in zip(examples, runs, strict=True):
+            plain, steered = (joined(events, side, "text") for side in ("plain", "steered"))
+            assert plain != steered and steered.lstrip(" ")[:1].isalpha(), example["title"]
+            assert ("<del" in joined(events, "steered", "html")) == (example["title"] == "Ban")

@@ -1,6 +1,5 @@
 """The playground's texts: they belong to the program beside them, whatever the server does."""
 
-import json
 from contextlib import closing
 
 import boolang
@@ -12,7 +11,8 @@ from .browsing import OWN, Relay, expect, expect_texts, in_both, stalling_site, 
 
 def test_a_first_visit_runs_an_example_and_every_example_runs(browser, site, vm):
     examples = site.call("/playground/setup")[1]["examples"]
-    assert len(examples) == 11  # two more need named models
+    assert len(examples) == 13  # two more need named models
+    assert examples[0]["title"] == "Habit"  # on a chat model
     with visiting(browser, site, "") as page:
         for index, example in enumerate(examples):
             if index:
@@ -31,9 +31,9 @@ def test_an_edit_marks_the_text_as_out_of_date_until_it_is_undone(page, vm):
     expect_texts(page, vm, boolang.compile("a~b"))
     page.fill("#source", "a~c")
     expect(page.locator(".outdated #steered")).to_be_visible()
-    expect(page.locator("#record")).to_contain_class("stale")
+    expect(page.locator("#record")).to_have_css("opacity", "0.5")
     page.fill("#source", "a~b")
-    expect(page.locator(".outdated, #record.stale")).to_have_count(0)
+    expect(page.locator(".outdated")).to_have_count(0)
 
 
 def test_escape_an_edit_and_a_link_each_stop_the_model(browser):
@@ -96,6 +96,25 @@ def test_a_stream_cut_midway_and_the_server_s_return(browser, vm):
         expect_texts(page, vm, boolang.compile("a~b~c"))
 
 
+def test_the_news_of_a_shutdown_clears_when_the_server_is_back(browser, site):
+    with (
+        stalling_site(max_shutdown_seconds=0) as old,
+        closing(Relay(old)) as relay,
+        visiting(browser, relay, "#source=a~b") as page,
+    ):
+        expect(page.locator("#count")).to_have_text("2")
+        page.click("#run")
+        expect(page.locator("#steered .token")).to_have_count(3)
+        relay.site = None
+        old.server.stop()
+        expect(page.locator("#away")).to_be_visible()
+        relay.cut()
+        relay.site = site
+        expect(page.locator("#away")).to_be_hidden()
+        expect(page.locator("#status")).to_be_empty()
+        assert "shutting down" not in page.inner_text("body")
+
+
 @in_both
 def test_a_token_is_chosen_by_keyboard_or_by_click_and_shows_explain_s_sentence(page, vm):
     program = boolang.compile("{a|b}~c")
@@ -127,33 +146,21 @@ def test_the_strip_shows_one_seed_at_several_weights(page, vm):
     expect(page.locator(".strip .text")).to_have_text(texts(r"{a~b}{c&d\:\(w)}", [0, 3]))
     page.get_by_role("button", name="Use 3").click()
     expect_texts(page, vm, boolang.compile(r"{a~b}{c&d\:3}"))
+    (text,) = texts(r"{a~b}{c&d\:\(w)}", [3])
+    notice = f"Using 3, whose text was cut off after “{text}”. Cut at max tokens."
+    expect(page.locator("#status")).to_have_text(notice)
 
 
-def test_a_conversation_keeps_the_steered_replies(page, vm):
-    page.fill("#source", source := r"\@system {a~b}\@user \(input)!")
-    page.click("#show-conversation")
-    program, messages = boolang.compile(source), []
-    for turn, text in enumerate(["{one|1}", r"\(two)"]):
-        messages.append({"role": "user", "content": text})
-        page.fill("#message", text)
+def test_a_mistyped_value_under_weights_is_named(page):
+    page.fill("#source", "a~b")
+    page.click("#show-strip")
+    for typed in ("2x", "-1", "1.5.2"):
+        page.fill("#strip-values", f"0, {typed} 3")
         page.keyboard.press("Enter")
-        plain, steered = (
-            vm.generate(each, messages=messages, **OWN | {"seed": 1 + turn})[0].text
-            for each in (program.first_variant(), program)
-        )
-        expect(page.locator("#turns > li").nth(turn).locator(".text")).to_have_text(
-            [plain, steered]
-        )
-        messages.append({"role": "assistant", "content": steered})
-    with page.expect_download() as download:
-        page.click("#save")
-    assert json.loads(download.value.path().read_text()) == messages
-
-    page.get_by_role("slider", name="~ b").fill("3")
-    expect(page.locator("#turns > li").last.locator(".outdated")).to_have_count(0)
-    expect(page.locator("#turns .outdated")).to_have_count(1)
-    page.click("#restart")
-    expect(page.locator("#turns > li")).to_have_count(0)
+        message = f'value 2 under Weights, "{typed}", is not a number of 0 or more'
+        expect(page.locator("#problems")).to_contain_text(message)
+        expect(page.locator("#status")).to_have_text("Mend the error first.")
+        expect(page.locator("#strip-values")).to_have_attribute("aria-invalid", "true")
 
 
 def writing(text):
@@ -182,6 +189,19 @@ def test_prompts_and_output_stay_text_and_whole_characters(browser):
         expect(page.locator("main img, main i")).to_have_count(0)
 
 
+def test_what_a_ban_took_back_is_struck_through_beside_the_ban(browser):
+    source = '+++\nban = ["<i>"]\nbacktrack = true\nmax-tokens = 6\n+++\n{a~b}$'
+    with serving(writing("a <i>")) as site, visiting(browser, site) as page:
+        expect(page.locator("#count")).to_have_text("1")
+        page.fill("#source", source)
+        page.click("#run")
+        for side in ("#plain", "#steered"):
+            struck = page.locator(f"{side} del").first
+            expect(struck).to_have_text("<i>")
+            expect(struck).to_have_css("text-decoration-line", "line-through")
+            assert struck.evaluate("e => getComputedStyle(e, '::after').content") == '"ban: <i>"'
+
+
 def test_the_page_asks_for_the_api_key(browser):
     with serving(letters_vm(), api_key="sesame") as site, visiting(browser, site) as page:
         page.fill("#key", "other")
@@ -191,31 +211,3 @@ def test_the_page_asks_for_the_api_key(browser):
         page.keyboard.press("Enter")
         expect(page.locator("#model")).to_have_text("toy")
         assert "sesame" not in page.url
-
-
-def test_on_a_dark_phone_a_tap_brings_the_record_into_view(browser, site, vm):
-    phone = {"viewport": {"width": 340, "height": 600}, "color_scheme": "dark", "has_touch": True}
-    source = "{" + "wide" * 40 + "".join(f"~ and {n} words" for n in range(10)) + "}"
-    explanation = vm.explain(boolang.compile(source), **OWN)
-    with visiting(browser, site, **phone) as page:
-        expect(page.locator("#count")).to_have_text("1")
-        page.fill("#source", source)
-        page.click("#run")
-        expect(page.locator("#record")).to_be_visible()
-        for is_explain_s_page in (False, True):
-            if is_explain_s_page:
-                page.goto("about:blank")
-                page.set_content(explanation.to_html())
-            token = page.locator(".token").nth(3)
-            token.evaluate("token => token.scrollIntoView({block: 'end'})")
-            token.tap()
-            sentence = page.locator(".sentence:visible")
-            expect(sentence).to_have_text(explanation.sentences[3])
-            expect(sentence).to_be_in_viewport(ratio=1)
-            if not is_explain_s_page:
-                assert token.bounding_box()["y"] < sentence.bounding_box()["y"]
-            assert page.evaluate("document.documentElement.scrollWidth") <= 340
-            for scheme in ("dark", "light"):
-                page.emulate_media(color_scheme=scheme)
-                colour = page.eval_on_selector(".card", "e => getComputedStyle(e).backgroundColor")
-                assert (int(colour[4:].split(",")[0]) < 128) == (scheme == "dark")
