@@ -3,19 +3,18 @@
 import ctypes
 import functools
 import os
-import sysconfig
+import sys
 import warnings
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 from ....common.display import listed
 from ....common.errors import BoolangWarning, OptionError
+from .builds import BUILDS, SOURCE, file_name, source_crc
 
 SETTING = "BOOLANG_KERNEL"
-SOURCE = Path(__file__).with_name("kernel.c")
-_BUILDS = ("generic", "avx2", "avx512")  # in the order of boolang_processor_level
 _TURNED_OFF = f"{SETTING} is off"
+_GET_A_COMPILER = {"darwin": "run xcode-select --install and ", "linux": "install gcc and then "}
 
 
 class Kernel(NamedTuple):
@@ -35,7 +34,8 @@ def expected_kernel() -> Kernel | None:
     """The same, with a warning if the user did not choose to go without."""
     found = _find()
     if isinstance(found, str) and found != _TURNED_OFF:
-        hint = f"install boolang again where a C compiler has OpenMP, or set {SETTING}=off"
+        first = _GET_A_COMPILER.get(sys.platform, "")
+        hint = f"{first}install boolang again, or set {SETTING}=off"
         message = f"models run slower on the CPU, with no native kernel: {found}"
         warnings.warn(BoolangWarning(message, hint=hint), stacklevel=1)
     return kernel()
@@ -54,17 +54,26 @@ def open_kernel(name: str, path: Path) -> Kernel:
         ctypes.c_uint32.in_dll(library, f"boolang_{constant}").value
         for constant in ("lanes", "page_slots", "source")
     )
-    if source != zlib.crc32(SOURCE.read_bytes()):  # its structs may differ from ours
+    if source != source_crc():  # its structs may differ from ours
         raise OSError("it was built from an older source")
-    pointer, size, threads = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-    library.boolang_linear.argtypes = [pointer, pointer, size, pointer, threads]
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    library.boolang_linear.argtypes = [pointer, pointer, pointer, size, pointer]
     library.boolang_add_rows.argtypes = [pointer, pointer, size, pointer]
-    library.boolang_forward.argtypes = [pointer, pointer, threads]
     return Kernel(name, library, lanes, page_slots)
 
 
+def usable_builds() -> list[str]:
+    """Those that were built and that this processor runs, from the slowest up."""
+    runs_here = open_kernel("generic", _path("generic")).library.boolang_runs_here
+    return [name for index, name in enumerate(BUILDS) if _path(name).exists() and runs_here(index)]
+
+
+def _path(build: str) -> Path:
+    return SOURCE.with_name(file_name(build, sys.platform))
+
+
 def _find() -> Kernel | str:
-    return _choose(os.environ.get(SETTING, "").lower() or _BUILDS[-1])
+    return _choose(os.environ.get(SETTING, "").lower() or list(BUILDS)[-1])
 
 
 @functools.cache
@@ -72,16 +81,13 @@ def _choose(limit: str) -> Kernel | str:
     """The best build up to `limit` that this processor runs, or why there is none."""
     if limit == "off":
         return _TURNED_OFF
-    if limit not in _BUILDS:
-        raise OptionError(f"{SETTING} must be {listed([*_BUILDS, 'off'], 'or')}, not {limit!r}")
-    suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    paths = {name: SOURCE.with_name(f"_{name}{suffix}") for name in _BUILDS}
-    if not paths["generic"].exists():
+    if limit not in BUILDS:
+        raise OptionError(f"{SETTING} must be {listed([*BUILDS, 'off'], 'or')}, not {limit!r}")
+    if not _path("generic").exists():
         return "it was not built"
+    rank = list(BUILDS).index
     try:
-        level = open_kernel("generic", paths["generic"]).library.boolang_processor_level()
-        usable = _BUILDS[: min(level, _BUILDS.index(limit)) + 1]
-        best = next(name for name in reversed(usable) if paths[name].exists())
-        return open_kernel(best, paths[best])
+        best = [name for name in usable_builds() if rank(name) <= rank(limit)][-1]
+        return open_kernel(best, _path(best))
     except OSError as error:
         return str(error)

@@ -1,8 +1,12 @@
-"""Weights in the kernel's layout: panels of neighbouring outputs, each stored input by input."""
+"""Weights in the kernel's layout: panels of neighbouring outputs, as tiles.h describes them."""
 
 import ctypes
+import functools
 import mmap
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +15,9 @@ from torch.nn import functional
 
 from . import Kernel
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in kernel.c's order
-_PANEL = 32
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the kernel's order
+_PANEL, _BLOCK, _INPUT_MULTIPLE = 32, 512, 64
+_TORCH_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _SLAB_BYTES = 64 << 20
 _PIECE_WEIGHTS = 1 << 19  # converted at a time, so that no whole copy is ever made
 
@@ -22,6 +27,32 @@ class MatrixStruct(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("weights", "scales", "bias")),
         *((name, ctypes.c_int64) for name in ("inputs", "outputs", "type")),
     ]
+
+
+class _Quantisation(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("weights", "levels", "scales")),
+        *((name, ctypes.c_int64) for name in ("outputs", "inputs")),
+    ]
+
+
+class _Pool(ctypes.Structure):
+    _fields_ = [("parallel_for", ctypes.c_void_p), ("threads", ctypes.c_int64)]
+
+
+def call_in_parallel(function: Callable[..., int], *arguments: Any) -> None:
+    """Call one of the kernel's functions on torch's threads."""
+    if not function(ctypes.byref(_Pool(_parallel_for(), torch.get_num_threads())), *arguments):
+        raise MemoryError
+
+
+@functools.cache
+def _parallel_for() -> ctypes.c_void_p:
+    """Where torch was installed with its libraries elsewhere, the name finds the loaded one."""
+    name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
+    path = Path(torch.__file__).with_name("lib") / name
+    library = ctypes.CDLL(str(path) if path.exists() else name)
+    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p)
 
 
 class Arena:
@@ -82,28 +113,40 @@ class Matrix:
         consumes: bool = False,
     ) -> None:
         self.kernel, (self.outputs, self.inputs) = kernel, weight.shape
-        width = _PANEL
-        count = -(-self.outputs // width)
-        self.panels = arena.take(count * self.inputs * width, dtype).view(count, self.inputs, width)
-        self.scales = (
-            floats(torch.ones(self.outputs), self.outputs) if dtype is torch.int8 else None
-        )
-        step = max(1, _PIECE_WEIGHTS // (self.inputs * width)) * width
+        self.dtype, count = dtype, -(-self.outputs // _PANEL)
+        padded = self.inputs + -self.inputs % _INPUT_MULTIPLE
+        group = torch.int16 if dtype is torch.float16 else torch.int32
+        groups = padded * dtype.itemsize // group.itemsize
+        self.panels = arena.take(count * groups * _PANEL, group).view(count, groups, _PANEL)
+        self.scales = None
+        if dtype is torch.int8:
+            blocks = -(-self.inputs // _BLOCK)
+            self.scales = arena.take(count * blocks * _PANEL, torch.float32).view(count, -1, _PANEL)
+        step = max(1, _PIECE_WEIGHTS // (self.inputs * _PANEL)) * _PANEL
         for start in range(0, self.outputs, step):
             source = weight[start : start + step]
             piece = source if shift is None else source - shift
+            if any(spare := (0, padded - self.inputs, 0, -len(piece) % _PANEL)):
+                piece = functional.pad(piece, spare)
             if self.scales is not None:
-                piece, self.scales[start : start + step] = quantise(piece)
-            if spare := -len(piece) % width:
-                piece = functional.pad(piece, (0, 0, 0, spare))
-            if dtype is torch.bfloat16:  # the kernel reads a strip's halves interleaved
-                piece = piece.unflatten(0, (-1, 2, kernel.lanes)).transpose(1, 2).flatten(0, 2)
-            piece = piece.unflatten(0, (-1, width)).transpose(1, 2)
-            self.panels[start // width :][: len(piece)] = piece
+                piece, scales = self._quantise(piece)
+                _write_panels(self.scales, start, scales)
+            if dtype.itemsize < group.itemsize:
+                piece = piece.to(dtype).contiguous()
+            _write_panels(self.panels, start, piece.to(dtype).view(group))
             if consumes and weight.is_contiguous():
                 _give_back(weight[: start + step])
         if consumes and weight.t().is_contiguous():
             _give_back(weight)
+
+    def _quantise(self, piece: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotated weights in int8, and a scale for each block. rounding.h says how."""
+        piece = piece.to("cpu", torch.float32).contiguous()
+        levels = torch.empty_like(piece, dtype=torch.int8)
+        scales = piece.new_empty(len(piece), -(-self.inputs // _BLOCK))
+        work = _Quantisation(*(each.data_ptr() for each in (piece, levels, scales)), *piece.shape)
+        call_in_parallel(self.kernel.library.boolang_quantise, ctypes.byref(work))
+        return levels, scales
 
     def struct(self, bias: Tensor | None = None) -> MatrixStruct:
         """What the kernel reads. It is valid while this matrix and the bias live."""
@@ -113,7 +156,7 @@ class Matrix:
         ):
             raise ValueError(f"the bias must be {self.outputs} contiguous floats on the CPU")
         pointers = (t if t is None else t.data_ptr() for t in (self.panels, self.scales, bias))
-        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.panels.dtype))
+        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.dtype))
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[..., inputs] to [..., outputs], in float32."""
@@ -121,9 +164,8 @@ class Matrix:
             raise ValueError(f"expected [..., {self.inputs}] on the CPU, not {list(x.shape)}")
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], self.outputs))
-        rows, threads = x.numel() // self.inputs, torch.get_num_threads()
-        matrix = ctypes.byref(self.struct(bias))
-        self.kernel.library.boolang_linear(matrix, x.data_ptr(), rows, y.data_ptr(), threads)
+        matrix, rows = ctypes.byref(self.struct(bias)), x.numel() // self.inputs
+        call_in_parallel(self.kernel.library.boolang_linear, matrix, x.data_ptr(), rows, y.data_ptr())
         return y
 
     def rows(self, outputs: Tensor) -> Tensor:
@@ -135,6 +177,11 @@ class Matrix:
         add_rows = self.kernel.library.boolang_add_rows
         add_rows(ctypes.byref(self.struct()), outputs.data_ptr(), outputs.numel(), y.data_ptr())
         return y
+
+
+def _write_panels(panels: Tensor, first_output: int, rows: Tensor) -> None:
+    rows = rows.unflatten(0, (-1, _PANEL))
+    panels[first_output // _PANEL :][: len(rows)] = rows.transpose(1, 2)
 
 
 def _give_back(dense: Tensor) -> None:

@@ -13,7 +13,7 @@ from ...trie.attention import AttentionLayer
 from ...trie.prefixes import Segment
 from ..trie_runner import TrieRunner
 from . import Kernel
-from .matrix import Arena, MatrixStruct, floats
+from .matrix import Arena, MatrixStruct, call_in_parallel, floats
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -208,6 +208,5 @@ class NativeRunner(TrieRunner):
         addresses = [array.ctypes.data for array in (*arrays, self.cache.addresses)]
         work = _Pass(*addresses, logits.data_ptr(), len(tokens), len(reads))
         forward = self._kernel.library.boolang_forward
-        if not forward(ctypes.byref(model), ctypes.byref(work), torch.get_num_threads()):
-            raise MemoryError
+        call_in_parallel(forward, ctypes.byref(model), ctypes.byref(work))
         return list(reads), logits

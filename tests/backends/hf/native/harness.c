@@ -1,15 +1,55 @@
 /* Runs the kernel with no Python, for sanitisers and emulators. Every array is exactly as large as
- * it must be. It prints a line of logits for each type of weight, on a model that all of the types
- * hold exactly.
+ * it must be. It prints the builds that run here, and then a line of logits for each type of weight,
+ * on a model that all but int8 hold exactly. It fails if the logits depend on how the tokens are cut
+ * into passes, or on the threads.
  */
-#define SOURCE_CRC 0
 #include "kernel.c"
 
 #include <stdio.h>
+#ifdef _WIN32
+#include <process.h>
+__declspec(dllimport) unsigned long __stdcall WaitForSingleObject(void *, unsigned long);
+#else
+#include <pthread.h>
+#endif
 
-enum { HIDDEN = 42, INNER = 131, HEADS = 4, KV_HEADS = 2, WIDTH = 70 };
-enum { VOCABULARY = 37, TOKENS = 71 };
+enum { HIDDEN = 42, INNER = 531, HEADS = 4, KV_HEADS = 2, WIDTH = 70 };
+enum { VOCABULARY = 37, TOKENS = 71, MOST_THREADS = 3 };
 
+typedef struct {
+    void (*body)(i64, i64, void *);
+    void *context;
+    i64 index;
+} Task;
+
+static void *run_task(void *given) {
+    const Task *task = given;
+    task->body(task->index, task->index + 1, task->context);
+    return NULL;
+}
+
+static int32_t on_threads(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void *), void *context) {
+    Task tasks[MOST_THREADS];
+    for (i64 i = begin; i < end; i++) tasks[i] = (Task){body, context, i};
+#ifdef _WIN32
+    uintptr_t threads[MOST_THREADS];
+    for (i64 i = begin; i < end; i++)
+        threads[i] = _beginthreadex(NULL, 0, (void *)run_task, tasks + i, 0, NULL);
+    for (i64 i = begin; i < end; i++) WaitForSingleObject((void *)threads[i], -1);
+#else
+    pthread_t threads[MOST_THREADS];
+    for (i64 i = begin; i < end; i++) pthread_create(threads + i, NULL, run_task, tasks + i);
+    for (i64 i = begin; i < end; i++) pthread_join(threads[i], NULL);
+#endif
+    return 0;
+}
+
+/* As torch does inside another parallel region. */
+static int32_t in_turn(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void *), void *context) {
+    return body(begin, end, context), 0;
+}
+
+static const Pool threaded = {on_threads, MOST_THREADS}, serial = {in_turn, 2};
 static unsigned state;
 
 static int draw(void) { return (int)((state = state * 1103515245 + 12345) >> 16 & 15) - 8; }
@@ -21,21 +61,25 @@ static float *vector(i64 size, float middle) {
 }
 
 static Matrix matrix(i64 inputs, i64 outputs, int type) {
-    char *weights = calloc(CEIL_DIV(outputs, PANEL) * inputs, PANEL * weight_bytes(type));
-    float *scales = malloc(outputs * sizeof *scales);
+    const i64 size = padded(inputs), blocks = CEIL_DIV(inputs, BLOCK), group = group_of(type);
+    const float *dense = vector(outputs * inputs, 0);
+    int8_t *levels = malloc(outputs * size);
+    float *row_scales = malloc(outputs * blocks * sizeof(float));
+    boolang_quantise(&serial, &(Quantisation){dense, levels, row_scales, outputs, inputs});
+    char *weights = calloc(ROUND_UP(outputs, PANEL) * size, weight_bytes(type));
+    float *scales = calloc(ROUND_UP(outputs, PANEL) * blocks, sizeof(float));
     for (i64 o = 0; o < outputs; o++)
-        for (i64 k = 0; k < inputs; k++) {
-            const i64 row = (o / PANEL * inputs + k) * PANEL, column = o % PANEL, level = draw();
-            const i64 interleaved = column / STRIP * STRIP + column % LANES * 2 + column / LANES % 2;
-            const union { float value; uint32_t bits; } w = {level * (scales[o] = 1 / 32.f)};
+        for (i64 k = 0; k < size; k++) {
+            const i64 at = (o / PANEL * size + k - k % group) * PANEL + o % PANEL * group + k % group;
+            const Float w = {k < inputs ? dense[o * inputs + k] : 0};
             const uint16_t half = (w.bits >> 16 & 0x8000) | ((w.bits - (112 << 23)) >> 13 & 0x7fff);
-            if (type == FLOAT32) ((float *)weights)[row + column] = w.value;
-            if (type == BFLOAT16) ((uint16_t *)weights)[row + interleaved] = w.bits >> 16;
-            if (type == FLOAT16) ((uint16_t *)weights)[row + column] = level ? half : 0;
-            if (type == INT8) weights[row + column] = level;
+            if (type == FLOAT32) ((float *)weights)[at] = w.value;
+            if (type == BFLOAT16) ((uint16_t *)weights)[at] = w.bits >> 16;
+            if (type == FLOAT16) ((uint16_t *)weights)[at] = w.value ? half : 0;
+            if (type == INT8) weights[at] = levels[o * size + k];
+            scales[(o / PANEL * blocks + k / BLOCK) * PANEL + o % PANEL] = row_scales[o * blocks + k / BLOCK];
         }
-    const float *bias = vector(outputs, 0);
-    return (Matrix){weights, type == INT8 ? scales : NULL, bias, inputs, outputs, type};
+    return (Matrix){weights, type == INT8 ? scales : NULL, vector(outputs, 0), inputs, outputs, type};
 }
 
 static Norm norm(i64 size, int has_bias) {
@@ -43,43 +87,52 @@ static Norm norm(i64 size, int has_bias) {
     return (Norm){weight, has_bias ? vector(size, 0) : NULL, 1e-5};
 }
 
-int main(void) {
-    for (int type = FLOAT32; type <= INT8; type++) {
-        state = 0;
-        Layer layers[2] = {{.window = 33}, {.window = 0}};
-        for (int i = 0; i < 2; i++) { /* one of each kind */
-            Layer *layer = layers + i;
-            layer->attention_norm = norm(HIDDEN, i), layer->mlp_norm = norm(HIDDEN, i);
-            layer->scale = 0.1;
-            for (int j = 0; j < 3; j++)
-                layer->qkv[j] = matrix(HIDDEN, (j ? KV_HEADS : HEADS) * WIDTH, type);
-            layer->attention_out = matrix(HEADS * WIDTH, HIDDEN, type);
-            layer->up = matrix(HIDDEN, INNER, type), layer->down = matrix(INNER, HIDDEN, type);
-            if (i) continue;
-            layer->gate = matrix(HIDDEN, INNER, type);
-            layer->query_norm = norm(WIDTH, 0), layer->key_norm = norm(WIDTH, 0);
-        }
-        Model model = {layers, .rope_scale = 1, 2, HEADS, KV_HEADS, WIDTH};
-        model.head = model.embedding = matrix(HIDDEN, VOCABULARY, type);
-        model.places = matrix(HIDDEN, TOKENS, type);
-        model.final_norm = norm(HIDDEN, 1), model.frequencies = vector(WIDTH / 2, 0.2);
+static Model model_in(int type) {
+    Layer *layers = calloc(2, sizeof *layers);
+    state = 0;
+    for (int i = 0; i < 2; i++) { /* one of each kind */
+        Layer *layer = layers + i;
+        layer->attention_norm = norm(HIDDEN, i), layer->mlp_norm = norm(HIDDEN, i);
+        layer->scale = 0.1;
+        for (int j = 0; j < 3; j++) layer->qkv[j] = matrix(HIDDEN, (j ? KV_HEADS : HEADS) * WIDTH, type);
+        layer->attention_out = matrix(HEADS * WIDTH, HIDDEN, type);
+        layer->up = matrix(HIDDEN, INNER, type), layer->down = matrix(INNER, HIDDEN, type);
+        if (i) continue;
+        layer->gate = matrix(HIDDEN, INNER, type), layer->window = 33;
+        layer->query_norm = norm(WIDTH, 0), layer->key_norm = norm(WIDTH, 0);
+    }
+    Model model = {layers, .rope_scale = 1, 2, HEADS, KV_HEADS, WIDTH};
+    model.head = model.embedding = matrix(HIDDEN, VOCABULARY, type);
+    model.places = matrix(HIDDEN, TOKENS, type);
+    model.final_norm = norm(HIDDEN, 1), model.frequencies = vector(WIDTH / 2, 0.2);
+    return model;
+}
 
-        i64 tokens[TOKENS], positions[TOKENS], path[TOKENS], starts[TOKENS] = {0};
-        for (i64 t = 0; t < TOKENS; t++)
-            tokens[t] = t * 5 % VOCABULARY, positions[t] = t, path[t] = 127 - t;
-        float *pages[2], *logits = NULL;
-        for (int i = 0; i < 2; i++)
-            pages[i] = calloc(2 * KV_HEADS * 2 * PAGE_SLOTS, CEIL_DIV(WIDTH, LANES) * sizeof(vec));
-        const i64 counts[] = {27, 13, 12, 9, 7, 2, 1};
-        for (i64 i = 0, first = 0; first < TOKENS; first += counts[i++]) {
-            const i64 reads = MIN(i, counts[i]);
-            logits = malloc(reads * VOCABULARY * sizeof *logits);
-            const Pass pass = {tokens + first, positions + first, path, starts,
-                               positions + counts[i] - reads, pages, logits, counts[i], reads};
-            if (!boolang_forward(&model, &pass, 1 + type % 3)) return 1;
-        }
-        for (int i = 0; i < VOCABULARY; i++)
-            printf("%f%c", logits[i], i + 1 < VOCABULARY ? ' ' : '\n');
+/* The last token's logits, with the tokens fed in passes of these sizes. */
+static const float *logits_after(const Model *model, const Pool *pool, const i64 *counts) {
+    i64 tokens[TOKENS], positions[TOKENS], path[TOKENS], starts[TOKENS] = {0}, reads = 0;
+    for (i64 t = 0; t < TOKENS; t++) tokens[t] = t * 5 % VOCABULARY, positions[t] = t, path[t] = 127 - t;
+    float *pages[2], *logits = NULL;
+    for (int i = 0; i < 2; i++)
+        pages[i] = calloc(2 * KV_HEADS * 2 * PAGE_SLOTS, ROUND_UP(WIDTH, LANES) * sizeof(float));
+    for (i64 i = 0, first = 0; first < TOKENS; first += counts[i++]) {
+        reads = MIN(5 * i, counts[i]);
+        logits = malloc((reads ? reads * VOCABULARY : 1) * sizeof *logits);
+        const Pass pass = {tokens + first, positions + first, path, starts,
+                           positions + counts[i] - reads, pages, logits, counts[i], reads};
+        if (!boolang_forward(pool, model, &pass)) exit(1);
+    }
+    return logits + (reads - 1) * VOCABULARY;
+}
+
+int main(void) {
+    for (int build = GENERIC; build <= AMX; build++) printf("%d ", boolang_runs_here(build));
+    for (int type = FLOAT32; type <= INT8; type++) {
+        const Model model = model_in(type);
+        const float *logits = logits_after(&model, &threaded, (i64[]){1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 1});
+        const float *again = logits_after(&model, &serial, (i64[]){9, 12, 50});
+        if (memcmp(logits, again, VOCABULARY * sizeof *logits)) return 2;
+        for (int i = 0; i < VOCABULARY; i++) printf("%c%f", i ? ' ' : '\n', logits[i]);
     }
     return 0;
 }

@@ -1,19 +1,19 @@
 """The kernel against torch, on sizes that fit no vector. Each build that runs here is tested."""
 
+import copy
 import os
-import shutil
-import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from boolang import BoolangWarning, OptionError, Row, TransformersBackend
 from boolang.backends.hf import native
-from boolang.backends.hf.native.matrix import Arena, Matrix, narrowest_exact_type, quantise
+from boolang.backends.hf.layers import Int8Linear
+from boolang.backends.hf.native.matrix import Arena, Matrix, narrowest_exact_type
 from boolang.backends.hf.native.runner import NativeRunner
 
 from ....models import byte_tokenizer, tiny_model
@@ -32,10 +32,8 @@ MODELS = {
 
 
 def builds_that_run_here():
-    builds, generic = native._BUILDS, native._choose("generic")
-    return builds[
-        : 1 if isinstance(generic, str) else generic.library.boolang_processor_level() + 1
-    ]
+    is_built = isinstance(native._choose("generic"), native.Kernel)
+    return native.usable_builds() if is_built else ["generic"]
 
 
 @pytest.fixture(params=builds_that_run_here())
@@ -66,13 +64,15 @@ def odd_model(family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
 def test_products(kernel, dtype):
     torch.manual_seed(0)
-    for outputs, inputs in (1, 1), (33, 7), (150, 131), (17, 3001):
+    for outputs, inputs in (1, 1), (33, 7), (150, 131), (17, 3001), (700, 960):
         weight = torch.randn(outputs, inputs) * torch.logspace(-6, 0, inputs)  # subnormals too
         matrix, bias = Matrix(kernel, weight, dtype, Arena()), torch.randn(outputs)
-        levels, scales = quantise(weight)
-        stored = levels * scales.float()[:, None] if dtype is torch.int8 else weight.to(dtype)
-        assert torch.equal(matrix.rows(torch.arange(outputs)), stored.float())
-        for rows in *range(15), 25, 131:
+        stored = matrix.rows(torch.arange(outputs))
+        if dtype is torch.int8:
+            assert ((stored - weight).norm(dim=1) < 0.02 * weight.norm(dim=1)).all()
+        else:
+            assert torch.equal(stored, weight.to(dtype).float())
+        for rows in *range(15), 17, 25, 131, 200:
             x = torch.randn(rows, inputs)
             expected = x.double() @ stored.double().T + bias
             assert_close(matrix.multiply(x, bias), expected.float(), atol=5e-5, rtol=0)
@@ -92,14 +92,41 @@ def test_passes(kernel, family):
     assert_close(backend.last_logits(rows, [70] * 4).log_softmax(-1), expected, atol=3e-4, rtol=0)
 
 
-def test_a_rows_logits_are_the_same_bits_in_any_company_and_on_any_threads(kernel, threads):
-    model, row = odd_model("llama"), Row(tuple(range(70)), [])
+def test_a_pass_whose_matrices_differ_in_type(kernel):
+    model = odd_model("llama")
+    for index, layer in enumerate(each for each in model.modules() if type(each) is nn.Linear):
+        narrow = (torch.bfloat16, torch.float32, torch.float16)[index % 3]
+        layer.weight.data = layer.weight.data.to(narrow).float()
+    check_against_passes(TransformersBackend(model, byte_tokenizer()), model, 2e-4, steps=2)
+
+
+def test_one_large_input_does_not_spoil_the_rounding_of_the_rest(kernel):
+    """Against weights alone in int8, with a scale for each output, as torch runs them."""
+    model = tiny_model("llama", hidden_size=576, intermediate_size=700, initializer_range=0.03)
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.data[5] = 30
+    tokens, rounded = torch.arange(40), copy.deepcopy(model)
+    for layer in rounded.modules():
+        if type(layer) is nn.Linear:
+            layer.weight.data = Int8Linear(layer.weight.data, None, torch.float32).unpack()
+    backend = TransformersBackend(model, byte_tokenizer(), dtype="int8")
+    ours = backend.last_logits([Row((0,), tokens[1:].tolist())], [40]).log_softmax(-1)
+    with torch.no_grad():
+        exact, theirs = (each(tokens[None]).logits[0].log_softmax(-1) for each in (model, rounded))
+    assert 0 < (ours - exact).square().mean() < 1.5 * (theirs - exact).square().mean()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_a_rows_logits_are_the_same_bits_in_any_company_and_on_any_threads(kernel, threads, dtype):
+    model = tiny_model("llama", **LLAMA | {"intermediate_size": 600})
+    row = Row(tuple(range(140)), [])
     threads(1)
-    alone = TransformersBackend(model, byte_tokenizer()).logits([row])[0]
+    alone = TransformersBackend(model, byte_tokenizer(), dtype=dtype).logits([row])[0]
     threads(3)
-    backend = TransformersBackend(model, byte_tokenizer())
-    backend.logits([Row(row.prompt[:41], [])])
-    others = [Row((*row.prompt[: 3 * i], 99), []) for i in range(20)]
+    backend = TransformersBackend(model, byte_tokenizer(), dtype=dtype)
+    for length in 41, 42, 44, 47, 54:
+        backend.logits([Row(row.prompt[:length], [])])
+    others = [Row((*row.prompt[: 7 * i], *range(200, 210)), []) for i in range(20)]
     assert torch.equal(backend.logits([*others, row])[-1], alone)
 
 
@@ -160,29 +187,6 @@ def test_the_setting_chooses_the_path_and_a_missing_kernel_is_not_silent(monkeyp
         TransformersBackend(tiny_model(), byte_tokenizer())
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC on Linux")
-def test_under_the_sanitisers_all_types_and_vector_widths_agree(tmp_path):
-    """GCC makes 16-float vectors from narrower ones, so any processor can test AVX-512's layout."""
-    flags = "-O0 -w -Wno-psabi -fopenmp -fsanitize=address,undefined -fno-sanitize-recover=all"
-    build = [
-        "gcc",
-        *flags.split(),
-        "-I",
-        native.SOURCE.parent,
-        Path(__file__).with_name("harness.c"),
-    ]
-    lines = []
-    for lanes in 4, 16:
-        subprocess.run([*build, f"-DLANES={lanes}", "-o", tmp_path / "harness", "-lm"], check=True)
-        output = subprocess.check_output(
-            tmp_path / "harness", env={"ASAN_OPTIONS": "detect_leaks=0"}
-        )
-        lines += output.splitlines()
-    logits = torch.tensor([list(map(float, line.split())) for line in lines])
-    assert logits[0].std() > 0.3
-    assert_close(logits, logits[0].expand(8, -1), atol=1e-4, rtol=0)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_kernel_runs_on_torchs_own_threads(kernel, threads):
     """A second pool would spin on the cores while the first one works."""
@@ -192,4 +196,3 @@ def test_the_kernel_runs_on_torchs_own_threads(kernel, threads):
     before = set(os.listdir("/proc/self/task"))
     assert torch.equal(matrix.multiply(torch.ones(150, 3)), torch.full((150, 640), 3.0))
     assert set(os.listdir("/proc/self/task")) <= before
-    assert kernel.library.omp_get_max_threads() == 5

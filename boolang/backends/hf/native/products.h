@@ -1,0 +1,202 @@
+/* Matrix products: the inputs are laid out for the tiles, and the work is cut to fit the caches. */
+#define BLOCK_ROWS 192 /* that use a tile's weights while they are in the L1 cache */
+#define MAX_PANELS 8   /* that use those rows' inputs while they are in the L2 cache */
+#define FEW_ROWS 4     /* whose integer products are as quick without the matrix unit */
+#define PRODUCT_SCRATCH (MAX_PANELS * BLOCK_ROWS * PANEL * sizeof(float))
+
+typedef struct {
+    const char *weights;       /* [panels, padded inputs / group, PANEL, group] */
+    const float *scales;       /* for int8: [panels, blocks, PANEL] */
+    const float *bias;         /* [outputs], or null */
+    i64 inputs, outputs, type; /* with no outputs, there is no such matrix */
+} Matrix;
+
+/* Rows of inputs, in the type that a product computes with. */
+typedef struct {
+    char *slices;        /* [slices, parts, rows, SLICE] */
+    Rounding *roundings; /* for int8: [slices, rows] */
+    i64 rows, type;
+} Inputs;
+
+/* What a product does with its result r and the y that is there. */
+enum { STORE, ADD, GELU, SWIGLU }; /* y = r, y += r, y = gelu(r), y = silu(y) r */
+
+INLINE i64 padded(i64 inputs) { return ROUND_UP(inputs, 64); }
+
+INLINE i64 parts_of(i64 type) { return type == BFLOAT16 ? PARTS : 1; }
+
+/* Rounding turns the least difference in an input into a large one. So only a caller whose inputs
+ * are the same bits in any company may ask for it. */
+static i64 input_type(const Matrix *m, int may_round) {
+#ifdef __AMX_TILE__
+    if (m->type == BFLOAT16) return BFLOAT16;
+#endif
+#ifdef DOT_OFFSET
+    if (m->type == INT8 && may_round) return INT8;
+#endif
+    return FLOAT32;
+}
+
+/* Room for the slices, in any type. */
+static i64 slice_bytes(i64 rows, i64 size) {
+    return (rows * CEIL_DIV(size, BLOCK) * 2 * PARTS + AMX_ROWS) * SLICE;
+}
+
+/* A block of a row from `first` on, padded with zeros. Returns its size. */
+static i64 copy_block(const float *row, i64 size, i64 first, float block[BLOCK]) {
+    const i64 count = MIN(BLOCK, size - first);
+    memcpy(block, row + first, count * sizeof *row);
+    memset(block + count, 0, (padded(count) - count) * sizeof *row);
+    return padded(count);
+}
+
+/* Take the nearest bfloat16 values out of x. */
+static void split_off(float *restrict x, i64 count, uint16_t *restrict part) {
+    for (i64 i = 0; i < count; i++) {
+        const Float nearest = {.bits = ((Float){x[i]}.bits + 0x8000) & 0xffff0000};
+        part[i] = nearest.bits >> 16, x[i] -= nearest.value;
+    }
+}
+
+static void set_row(const Inputs *in, i64 row, const float *x, const Matrix *m) {
+    const i64 terms = SLICE / weight_bytes(in->type), parts = parts_of(in->type);
+    for (i64 first = 0; first < m->inputs; first += BLOCK) {
+        _Alignas(64) float block[BLOCK];
+        const i64 size = copy_block(x, m->inputs, first, block);
+        if (m->type == INT8) rotate(block, size);
+        for (i64 k = 0; k < size; k += terms)
+            for (i64 part = 0, count = MIN(terms, size - k); part < parts; part++) {
+                const i64 at = ((first + k) / terms * parts + part) * in->rows + row;
+                void *slice = in->slices + at * SLICE;
+                if (in->type == INT8) in->roundings[at] = round_block(block, size, slice);
+                else if (in->type == BFLOAT16) split_off(block + k, count, slice);
+                else memcpy(slice, block + k, count * sizeof *block);
+            }
+    }
+}
+
+INLINE const char *weights_at(const Matrix *m, i64 panel, i64 k) {
+    return m->weights + (panel * padded(m->inputs) + k) * PANEL * weight_bytes(m->type);
+}
+
+INLINE const float *scales_at(const Matrix *m, i64 panel, i64 k) {
+    return m->scales + (panel * CEIL_DIV(m->inputs, BLOCK) + k / BLOCK) * PANEL;
+}
+
+/* What a thread takes at a time. */
+typedef struct {
+    i64 panel, panels, row, rows;
+} Piece;
+
+typedef vec Sums[BLOCK_ROWS][PANEL / LANES];
+
+/* Integer sums are the same bits either way. bfloat16 ones are not, so they have no choice. */
+static int uses_amx(i64 type, i64 rows) {
+    return AMX_ROWS > 1 && (type == BFLOAT16 || (type == INT8 && rows > FEW_ROWS));
+}
+
+static void run_tile(const Tile *tile, const Matrix *m, i64 type, int is_amx) {
+#ifdef __AMX_TILE__
+    if (is_amx) return amx_tile(tile, type);
+#endif
+#ifdef DOT_OFFSET
+    if (type == INT8) return integer_tile(tile);
+#endif
+    float_tile(tile, m->type);
+}
+
+static void sum_piece(const Matrix *m, const Inputs *in, Piece piece, Sums *sums) {
+    const int is_amx = uses_amx(in->type, piece.rows);
+    i64 most = TILE_ROWS;
+#ifdef DOT_OFFSET
+    if (in->type == INT8) most = INTEGER_ROWS;
+#endif
+#ifdef __AMX_TILE__
+    if (is_amx) configure_amx(piece.rows);
+#endif
+    const i64 tiles = CEIL_DIV(piece.rows, is_amx ? AMX_ROWS : most), size = weight_bytes(m->type);
+    const i64 terms = SLICE / weight_bytes(in->type), inputs = padded(m->inputs);
+    const i64 widest = is_amx ? PANEL : LANES * tile_vectors(piece.rows);
+    for (i64 p = 0; p < piece.panels; p++)
+        memset(sums[p], 0, (is_amx ? ROUND_UP(piece.rows, 16) : piece.rows) * sizeof **sums);
+    /* The tiles that share some weights each fetch a part of the next, so memory never rests. */
+    Tile tile = {.part_bytes = in->rows * SLICE, .pace = CEIL_DIV(widest * size, tiles),
+                 .is_alone = tiles == 1 && widest == PANEL};
+    for (i64 k = 0; k < inputs; k += terms)
+        for (i64 p = 0, panel = piece.panel; p < piece.panels; p++, panel++) {
+            const i64 slice = k / terms * parts_of(in->type) * in->rows + piece.row;
+            const char *weights = weights_at(m, panel, k), *next = weights_at(m, panel + 1, k);
+            if (p + 1 == piece.panels)
+                next = k + terms < inputs ? weights_at(m, piece.panel, k + terms) : weights_at(m, panel + 1, 0);
+            tile.terms = MIN(terms, inputs - k);
+            tile.ahead = tile.is_alone ? (uintptr_t)weights + AHEAD : (uintptr_t)next;
+            for (i64 t = 0, row = 0; t < tiles; t++, row += tile.rows) {
+                const i64 left = piece.rows - row;
+                tile.rows = is_amx ? MIN(AMX_ROWS, left) : CEIL_DIV(left, tiles - t);
+                tile.x = in->slices + (slice + row) * SLICE;
+                if (in->type == INT8) tile.roundings = in->roundings + slice + row;
+                const i64 width = is_amx ? PANEL : LANES * tile_vectors(tile.rows);
+                for (i64 column = 0; column < PANEL; column += width) {
+                    tile.weights = weights + column * size * group_of(m->type);
+                    if (m->scales) tile.scales = scales_at(m, panel, k) + column;
+                    tile.sums = (void *)(sums[p][row] + column / LANES);
+                    run_tile(&tile, m, in->type, is_amx);
+                    tile.ahead += tile.terms * tile.pace;
+                }
+            }
+        }
+}
+
+INLINE void finish_row(const vec *sums, const float *bias, i64 size, float *y, int action) {
+    vec before[PANEL / LANES] = {0}, after[PANEL / LANES] = {0};
+    if (bias) memcpy(after, bias, size * sizeof *y);
+    if (action == ADD || action == SWIGLU) memcpy(before, y, size * sizeof *y);
+    for (int v = 0; v < PANEL / LANES; v++) {
+        const vec r = sums[v] + after[v], old = before[v];
+        if (action == SWIGLU) after[v] = r * (old / (1 + exponential(-old)));
+        else if (action != GELU) after[v] = r + old;
+        else after[v] = r / (1 + exponential(-1.59576912f * r * (1 + 0.044715f * r * r))); /* tanh form */
+    }
+    memcpy(y, after, size * sizeof *y);
+}
+
+/* One stage. The rows of y are `stride` apart. */
+static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y, i64 stride,
+                     int action) {
+    const i64 panels = CEIL_DIV(m->outputs, PANEL), blocks = CEIL_DIV(in->rows, BLOCK_ROWS);
+    const i64 height = ROUND_UP(CEIL_DIV(in->rows, blocks), blocks > 1 ? AMX_ROWS : 1);
+    /* Pieces are wider where their inputs are many, as long as each thread still gets several. */
+    const i64 wanted = MIN(height * m->inputs >> 15, panels * blocks / (4 * worker->call->threads));
+    const i64 span = height <= 32 ? 1 : MAX(1, MIN(MAX_PANELS, wanted)), spans = CEIL_DIV(panels, span);
+    Sums *sums = worker->scratch;
+    FOR_PIECES(number, worker, CEIL_DIV(in->rows, height) * spans) {
+        const i64 panel = number % spans * span, row = number / spans * height;
+        const Piece piece = {panel, MIN(span, panels - panel), row, MIN(height, in->rows - row)};
+        sum_piece(m, in, piece, sums);
+        for (i64 r = 0; r < piece.rows; r++)
+            for (i64 p = 0; p < piece.panels; p++) {
+                const i64 first = (panel + p) * PANEL, left = m->outputs - first;
+                const float *bias = m->bias ? m->bias + first : NULL;
+                float *to = y + (row + r) * stride + first;
+                if (left >= PANEL) finish_row(sums[p][r], bias, PANEL, to, action);
+                else finish_row(sums[p][r], bias, left, to, action);
+            }
+    }
+#ifdef __AMX_TILE__
+    _tile_release();
+#endif
+}
+
+/* Add the weights of one output to y: that is how a packed matrix serves as an embedding. */
+static void add_row(const Matrix *m, i64 output, float *y) {
+    const i64 panel = output / PANEL, column = output % PANEL;
+    for (i64 first = 0; first < m->inputs; first += BLOCK) {
+        const i64 count = MIN(BLOCK, m->inputs - first);
+        const float scale = m->scales ? scales_at(m, panel, first)[column] : 1;
+        float block[BLOCK];
+        for (i64 k = 0; k < padded(count); k++)
+            block[k] = widen(weights_at(m, panel, first), k, column / LANES, m->type)[column % LANES];
+        if (m->type == INT8) rotate_back(block, padded(count));
+        for (i64 k = 0; k < count; k++) y[first + k] += block[k] * scale;
+    }
+}

@@ -1,0 +1,83 @@
+"""The kernel with no Python: under the sanitisers, and built for other systems under emulators."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from boolang.backends.hf import native
+from boolang.backends.hf.native.builds import BUILDS, PLATFORMS, SOURCE, compiler
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC on Linux"
+)
+
+HARNESS = ["-w", "-I", SOURCE.parent, Path(__file__).with_name("harness.c"), "-lm"]
+SANITISED = ["-O0", "-Wno-psabi", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def compiled(folder, build, *flags, target=None):
+    path = folder / "harness.exe"
+    subprocess.run([*compiler(build, target), *flags, *HARNESS, "-o", path], check=True)
+    return path
+
+
+def run(*command, **settings):
+    """The builds that the program found to run, and its logits for each type of weight."""
+    settings = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | settings
+    flags, *lines = subprocess.check_output(command, env=settings, text=True).splitlines()
+    builds = [build for build, flag in zip(BUILDS, flags.split(), strict=True) if flag == "1"]
+    return builds, torch.tensor([list(map(float, line.split())) for line in lines])
+
+
+def installed(program):
+    return shutil.which(program) or pytest.skip(f"needs {program}")
+
+
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    """Against the generic build, which test_kernel.py checks against torch."""
+    _, (expected, *_) = run(compiled(tmp_path_factory.mktemp("generic"), "generic", *SANITISED))
+    assert expected.std() > 0.3
+
+    def check(logits):
+        assert_close(logits[:3], expected.expand(3, -1), atol=1e-4, rtol=0)
+        assert_close(logits[3], expected, atol=0.03, rtol=0)  # int8
+
+    return check
+
+
+def test_the_quickest_build_under_the_sanitisers(tmp_path, check):
+    if not native.kernel():
+        pytest.skip(native.describe())
+    builds, logits = run(compiled(tmp_path, native.kernel().name, *SANITISED))
+    assert builds == native.usable_builds()
+    check(logits)
+
+
+@pytest.mark.parametrize(
+    ("build", "processor", "found"),
+    [("generic", "cortex-a72", ["generic"]), ("neon", "neoverse-n1", ["generic", "neon"])],
+)
+def test_arm_under_qemu(tmp_path, check, build, processor, found):
+    pytest.importorskip("ziglang")
+    qemu = installed("qemu-aarch64")
+    program = compiled(tmp_path, build, target="aarch64-linux-musl")  # static, for qemu's sake
+    builds, logits = run(qemu, "-cpu", processor, program)
+    assert builds == found
+    check(logits)
+
+
+def test_windows_under_wine(tmp_path, check):
+    pytest.importorskip("ziglang")
+    wine = installed("wine")
+    build = "avx2" if "avx2" in native.usable_builds() else "generic"
+    program = compiled(tmp_path, build, target=PLATFORMS["win_amd64"].target)
+    builds, logits = run(wine, program, WINEPREFIX=str(tmp_path / "wine"), WINEDEBUG="-all")
+    assert builds == [each for each in native.usable_builds() if each != "amx"]
+    check(logits)
