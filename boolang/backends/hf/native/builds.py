@@ -65,9 +65,10 @@ def compiler(build: str, target: str | None = None) -> list[str]:
     """The start of a command that compiles this build: by zig for a target, or else by $CC."""
     features = BUILDS[build]
     if target:
-        features = [*features, "evex512"] if "avx512f" in features else features
-        processor = "+".join(["baseline", *features]).replace("-", "_")
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", target, f"-mcpu={processor}", "-s"]
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s"]
+        # Told to Clang directly, or zig would build its own runtime again for each set of them.
+        for feature in features:
+            command += ["-Xclang", "-target-feature", "-Xclang", f"+{feature}"]
     else:
         command = shlex.split(os.environ.get("CC", "cc"))
         command += ["-march=armv8.2-a+dotprod"] if build == "neon" else [f"-m{f}" for f in features]

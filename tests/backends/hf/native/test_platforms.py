@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 HARNESS = ["-w", "-I", SOURCE.parent, Path(__file__).with_name("harness.c"), "-lm"]
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")  # from Debian's libc6-arm64-cross
 SANITISED = ["-O0", "-Wno-psabi", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -67,8 +68,10 @@ def test_the_quickest_build_under_the_sanitisers(tmp_path, check):
 def test_arm_under_qemu(tmp_path, check, build, processor, found):
     pytest.importorskip("ziglang")
     qemu = installed("qemu-aarch64")
-    program = compiled(tmp_path, build, target="aarch64-linux-musl")  # static, for qemu's sake
-    builds, logits = run(qemu, "-cpu", processor, program)
+    if not ARM_LIBRARIES.exists():
+        pytest.skip("needs ARM's C library")
+    program = compiled(tmp_path, build, target=PLATFORMS["manylinux_2_28_aarch64"].target)
+    builds, logits = run(qemu, "-L", ARM_LIBRARIES, "-cpu", processor, program)
     assert builds == found
     check(logits)
 
