@@ -31,13 +31,11 @@ class BuildKernels(build_ext):
     def build_extension(self, extension):
         output = Path(self.get_ext_fullpath(extension.name))
         output.parent.mkdir(parents=True, exist_ok=True)
-        compiler = builds["compiler"](extension.name.rpartition(".")[2], target)
+        build, (source,) = extension.name.rpartition(".")[2], extension.sources
         try:
-            subprocess.check_call([*compiler, "-shared", *extension.sources, "-o", str(output), "-lm"])
+            builds["compile_c"](source, output, build, target, is_library=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(error) from error
-        for import_library in output.parent.glob("*.lib"):
-            import_library.unlink(missing_ok=True)
 
 
 class Wheel(bdist_wheel):

@@ -14,19 +14,20 @@ import boolang
 from boolang.common.options import DEFAULT_MODEL
 from boolang.experiments import lambada, lambada_data
 
-DTYPES = ("float32", "bfloat16", "int8")
+NARROW = ("bfloat16", "int8")
 PROGRAM = lambada.FORMULAS["sentence"].program
-CHUNK = 128
+CHUNK = 25
 
 
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--data", help="The test set; downloaded if left out.")
 @click.option("--limit", default=1000, show_default=True)
-def main(model: str, data: str | None, limit: int) -> None:
+@click.option("--dtype", "narrow", multiple=True, default=NARROW, show_default=True)
+def main(model: str, data: str | None, limit: int, narrow: tuple[str, ...]) -> None:
     passages = lambada_data.read_passages(data or lambada_data.download())[:limit]
     exact = None
-    for dtype in DTYPES:
+    for dtype in "float32", *narrow:
         backend = boolang.TransformersBackend.from_pretrained(
             model, device="cpu", dtype=dtype, cache_tokens=200 * CHUNK
         )
@@ -38,7 +39,7 @@ def main(model: str, data: str | None, limit: int) -> None:
         got = torch.stack(logprobs)
         exact = got if exact is None else exact
         divergence = (exact.exp() * (exact - got)).sum(-1).mean()
-        print(f"{dtype:9} {correct} of {len(passages)}, KL {divergence:.1e}", flush=True)
+        print(f"{dtype:9} {correct} of {len(passages)}, KL {divergence:.2g}", flush=True)
 
 
 def _calibrated(vm: boolang.VM, passages: list[str]) -> list[torch.Tensor]:

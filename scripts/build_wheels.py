@@ -1,7 +1,7 @@
 """Build a wheel for each platform into dist/, with the kernel inside. Any one machine builds all.
 
-    pip install build ziglang
-    python scripts/build_wheels.py [TAG...]
+pip install build ziglang
+python scripts/build_wheels.py [TAG...]
 """
 
 import argparse

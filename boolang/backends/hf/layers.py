@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .native.matrix import Matrix, floats, quantise
+from .native.matrix import Matrix, floats
 
 _INT8_SLAB_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the processor's cache
 
@@ -120,7 +120,9 @@ class Int8Linear(PackedLayer):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(len(weight), weight.shape[1], torch.float32, weight.device)
-        self.levels, self.scales = quantise(weight.contiguous())
+        weight = weight.float().contiguous()
+        self.scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12).bfloat16()
+        self.levels = (weight / self.scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
 
     def forward(self, x: Tensor) -> Tensor:

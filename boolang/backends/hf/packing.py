@@ -54,7 +54,8 @@ def pack_modules(model: Any, dtype: torch.dtype, pack: bool) -> None:
     """Prepare a model to run its own modules, with its linear layers' weights in `dtype`."""
     other_type, is_cpu = None if dtype is model.dtype else dtype, model.device.type == "cpu"
     if pack and families.can_pack(model):
-        if other_type is torch.float32:  # so that the arithmetic is as wide as the weights
+        # In int8, narrow activations would make a row depend on the rest of its pass.
+        if other_type in (torch.float32, torch.int8):
             model.float()
         if is_cpu and (kernel := native.expected_kernel()):
             pack_for_kernel(kernel, model, other_type)
@@ -102,8 +103,6 @@ def _convert_linears(model: nn.Module, dtype: torch.dtype) -> None:
     for place in _places(model):
         if is_stock_linear(place.layer) and place.layer.weight.dtype is not dtype:
             setattr(*place, converted_linear(*weights_of(place.layer), dtype))
-    if dtype is torch.int8:  # narrow activations would make a row depend on the rest of its pass
-        model.float()
 
 
 def pack_for_kernel(
@@ -136,14 +135,17 @@ def pack_for_kernel(
         exact, computes_in = narrowest_exact_type(weight), torch.float32 if whole else weight.dtype
         is_lossy = bool(linears) and dtype not in (None, torch.float32, weight.dtype, exact)
         is_shifted = is_lossy and whole and linears[0].layer is model.lm_head
-        if embeddings or not is_lossy:  # an embedding is never rounded: little of it is read
+        table = None
+        # Little of an embedding is read, so it is rounded only to share an int8 output layer.
+        if not is_lossy or (embeddings and not (whole and dtype is torch.int8)):
             matrix = Matrix(kernel, weight, exact, arena, consumes=consumes and not is_lossy)
-        for place in embeddings:
-            setattr(*place, KernelEmbedding(matrix, place.layer.padding_idx, computes_in))
+            table = matrix
         if dtype and is_lossy:
             # Shifting all logits alike changes no probability, and near 0 they round least.
             shift = _mean_row(weight) if is_shifted else None
             matrix = Matrix(kernel, weight, dtype, arena, shift, consumes)
+        for place in embeddings:
+            setattr(*place, KernelEmbedding(table or matrix, place.layer.padding_idx, computes_in))
         for place in linears:
             setattr(*place, KernelLinear(matrix, weights_of(place.layer)[1], computes_in))
             place.layer.is_shifted = is_shifted

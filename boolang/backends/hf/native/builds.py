@@ -3,8 +3,11 @@
 import os
 import platform
 import shlex
+import shutil
+import subprocess
 import sys
 import sysconfig
+import tempfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -61,18 +64,38 @@ def builds_for(system: str, machine: str) -> list[str]:
     return ["generic", "avx2", "avxvnni", "avx512"] + (["amx"] if system == "linux" else [])
 
 
-def compiler(build: str, target: str | None = None) -> list[str]:
-    """The start of a command that compiles this build: by zig for a target, or else by $CC."""
-    features = BUILDS[build]
+def compile_c(
+    source: Path,
+    output: Path,
+    build: str,
+    target: str | None,
+    *flags: str,
+    is_library: bool = False,
+) -> None:
+    """Compile and link one file: by zig for a target, or else by $CC. `flags` go to both."""
+    linking = ["-lm"]
     if target:
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s"]
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-O3", "-s"]
         # Told to Clang directly, or zig would build its own runtime again for each set of them.
-        for feature in features:
-            command += ["-Xclang", "-target-feature", "-Xclang", f"+{feature}"]
+        features = [f"-Xclang -target-feature -Xclang +{each}" for each in BUILDS[build]]
+        if "windows" in target:  # MinGW's runtime takes minutes to build, and Windows has its own
+            linking = ["-nostdlib", "-rtlib=compiler-rt", "-lucrtbase", "-lkernel32"]
     else:
-        command = shlex.split(os.environ.get("CC", "cc"))
-        command += ["-march=armv8.2-a+dotprod"] if build == "neon" else [f"-m{f}" for f in features]
-    return [*command, "-O3", "-fPIC", "-ffp-contract=fast", f"-DSOURCE_CRC={source_crc()}u"]
+        compiler = [*shlex.split(os.environ.get("CC", "cc")), "-O3"]
+        features = [f"-m{each}" for each in BUILDS[build]]
+        if build == "neon":
+            features = ["-march=armv8.2-a+dotprod"]
+    if is_library:
+        linking.append("-shared")
+    settings = ["-fPIC", "-ffp-contract=fast", f"-DSOURCE_CRC={source_crc()}u"]
+    settings += " ".join(features).split()
+    with tempfile.TemporaryDirectory() as scratch:
+        compiled, linked = Path(scratch, "compiled.o"), Path(scratch, output.name)
+        subprocess.check_call(
+            [*compiler, *settings, *flags, "-c", str(source), "-o", str(compiled)]
+        )
+        subprocess.check_call([*compiler, *flags, str(compiled), "-o", str(linked), *linking])
+        shutil.copy(linked, output)  # alone: Windows' linker writes more beside it
 
 
 def source_crc() -> int:

@@ -10,6 +10,7 @@
 #include "rounding.h"
 #include "tiles.h"
 #include "products.h"
+#include "packing.h"
 #include "attention.h"
 #include "processor.h"
 
@@ -212,7 +213,7 @@ static void run_pass(Worker *worker, const void *work) {
     multiply(worker, &model->head, &in, w->pass->logits, model->head.outputs, STORE);
 }
 
-/* ---- One product, and the rounding of a matrix ---- */
+/* ---- One product ---- */
 
 typedef struct {
     const Matrix *matrix;
@@ -229,28 +230,11 @@ static void run_linear(Worker *worker, const void *linear) {
     multiply(worker, m, &l->inputs, l->y, m->outputs, STORE);
 }
 
-typedef struct {
-    const float *weights; /* [outputs, inputs] */
-    int8_t *levels;       /* [outputs, padded inputs] */
-    float *scales;        /* [outputs, blocks] */
-    i64 outputs, inputs;
-} Quantisation;
-
-static void run_quantisation(Worker *worker, const void *quantisation) {
-    const Quantisation *q = quantisation;
-    FOR_PIECES(output, worker, q->outputs)
-        for (i64 k = 0; k < q->inputs; k += BLOCK) {
-            const i64 size = copy_block(q->weights + output * q->inputs, q->inputs, k, worker->scratch);
-            rotate(worker->scratch, size);
-            q->scales[output * CEIL_DIV(q->inputs, BLOCK) + k / BLOCK] =
-                round_block(worker->scratch, size, q->levels + output * padded(q->inputs) + k).scale;
-        }
-}
-
 /* ---- What Python calls. Those that take a pool return 0 if there was no memory. ---- */
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
+int DllMainCRTStartup(void) { return 1; } /* there is nothing to set up */
 #else
 #define EXPORT
 #endif
@@ -264,8 +248,8 @@ EXPORT void boolang_add_rows(const Matrix *m, const i64 *outputs, i64 count, flo
     for (i64 i = 0; i < count; i++) add_row(m, outputs[i], y + i * m->inputs);
 }
 
-EXPORT int boolang_quantise(const Pool *pool, const Quantisation *quantisation) {
-    return run_in_parallel(pool, run_quantisation, quantisation, 1, BLOCK * sizeof(float));
+EXPORT int boolang_pack(const Pool *pool, const Source *source) {
+    return run_in_parallel(pool, pack, source, 1, 0);
 }
 
 EXPORT int boolang_linear(const Pool *pool, const Matrix *m, const float *x, i64 rows, float *y) {

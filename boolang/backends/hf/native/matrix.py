@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from . import Kernel
 
@@ -19,20 +18,21 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the ke
 _PANEL, _BLOCK, _INPUT_MULTIPLE = 32, 512, 64
 _TORCH_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _SLAB_BYTES = 64 << 20
-_PIECE_WEIGHTS = 1 << 19  # converted at a time, so that no whole copy is ever made
+_PIECE_WEIGHTS = 1 << 20  # converted at a time, so that no whole copy is ever made
 
 
 class MatrixStruct(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_void_p) for name in ("weights", "scales", "bias")),
+        *((name, ctypes.c_void_p) for name in ("weights", "scales", "shift", "bias")),
         *((name, ctypes.c_int64) for name in ("inputs", "outputs", "type")),
     ]
 
 
-class _Quantisation(ctypes.Structure):
+class _Source(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_void_p) for name in ("weights", "levels", "scales")),
-        *((name, ctypes.c_int64) for name in ("outputs", "inputs")),
+        ("matrix", ctypes.POINTER(MatrixStruct)),
+        ("weights", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("first", "outputs", "output_stride", "input_stride")),
     ]
 
 
@@ -89,15 +89,8 @@ def narrowest_exact_type(weight: Tensor) -> torch.dtype:
     return torch.float32
 
 
-def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 weights, and a scale for each output."""
-    weight = weight.float()
-    scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12).bfloat16()
-    return (weight / scales[:, None]).round_().clamp_(-127, 127).to(torch.int8), scales
-
-
 class Matrix:
-    """A copy of a weight of [outputs, inputs], less `shift` in each row if that is given.
+    """A weight of [outputs, inputs], copied into `dtype`. Products leave `shift` out of each row.
 
     With `consumes`, the source's pages go back to the system as they are read, so the weights are
     never in memory twice. Nothing may read the source afterwards.
@@ -113,40 +106,27 @@ class Matrix:
         consumes: bool = False,
     ) -> None:
         self.kernel, (self.outputs, self.inputs) = kernel, weight.shape
-        self.dtype, count = dtype, -(-self.outputs // _PANEL)
-        padded = self.inputs + -self.inputs % _INPUT_MULTIPLE
-        group = torch.int16 if dtype is torch.float16 else torch.int32
-        groups = padded * dtype.itemsize // group.itemsize
-        self.panels = arena.take(count * groups * _PANEL, group).view(count, groups, _PANEL)
+        outputs = self.outputs + -self.outputs % _PANEL
+        self.panels = arena.take(outputs * (self.inputs + -self.inputs % _INPUT_MULTIPLE), dtype)
         self.scales = None
         if dtype is torch.int8:
-            blocks = -(-self.inputs // _BLOCK)
-            self.scales = arena.take(count * blocks * _PANEL, torch.float32).view(count, -1, _PANEL)
+            self.scales = arena.take(outputs * -(-self.inputs // _BLOCK), torch.float32)
+        self.shift = None if shift is None else floats(shift, self.inputs)
+        struct = ctypes.pointer(self.struct())
         step = max(1, _PIECE_WEIGHTS // (self.inputs * _PANEL)) * _PANEL
         for start in range(0, self.outputs, step):
-            source = weight[start : start + step]
-            piece = source if shift is None else source - shift
-            if any(spare := (0, padded - self.inputs, 0, -len(piece) % _PANEL)):
-                piece = functional.pad(piece, spare)
-            if self.scales is not None:
-                piece, scales = self._quantise(piece)
-                _write_panels(self.scales, start, scales)
-            if dtype.itemsize < group.itemsize:
-                piece = piece.to(dtype).contiguous()
-            _write_panels(self.panels, start, piece.to(dtype).view(group))
+            piece = weight[start : start + step]
+            piece = piece if shift is None else piece - shift
+            if dtype is torch.int8:
+                piece = piece.to("cpu", torch.float32).contiguous()
+            else:
+                piece = piece.to("cpu", dtype)
+            source = _Source(struct, piece.data_ptr(), start, len(piece), *piece.stride())
+            call_in_parallel(kernel.library.boolang_pack, ctypes.byref(source))
             if consumes and weight.is_contiguous():
                 _give_back(weight[: start + step])
         if consumes and weight.t().is_contiguous():
             _give_back(weight)
-
-    def _quantise(self, piece: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotated weights in int8, and a scale for each block. rounding.h says how."""
-        piece = piece.to("cpu", torch.float32).contiguous()
-        levels = torch.empty_like(piece, dtype=torch.int8)
-        scales = piece.new_empty(len(piece), -(-self.inputs // _BLOCK))
-        work = _Quantisation(*(each.data_ptr() for each in (piece, levels, scales)), *piece.shape)
-        call_in_parallel(self.kernel.library.boolang_quantise, ctypes.byref(work))
-        return levels, scales
 
     def struct(self, bias: Tensor | None = None) -> MatrixStruct:
         """What the kernel reads. It is valid while this matrix and the bias live."""
@@ -155,8 +135,9 @@ class Matrix:
             or not bias.is_contiguous()
         ):
             raise ValueError(f"the bias must be {self.outputs} contiguous floats on the CPU")
-        pointers = (t if t is None else t.data_ptr() for t in (self.panels, self.scales, bias))
-        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.dtype))
+        arrays = (self.panels, self.scales, self.shift, bias)
+        pointers = (array if array is None else array.data_ptr() for array in arrays)
+        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.panels.dtype))
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[..., inputs] to [..., outputs], in float32."""
@@ -165,7 +146,9 @@ class Matrix:
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], self.outputs))
         matrix, rows = ctypes.byref(self.struct(bias)), x.numel() // self.inputs
-        call_in_parallel(self.kernel.library.boolang_linear, matrix, x.data_ptr(), rows, y.data_ptr())
+        call_in_parallel(
+            self.kernel.library.boolang_linear, matrix, x.data_ptr(), rows, y.data_ptr()
+        )
         return y
 
     def rows(self, outputs: Tensor) -> Tensor:
@@ -179,17 +162,14 @@ class Matrix:
         return y
 
 
-def _write_panels(panels: Tensor, first_output: int, rows: Tensor) -> None:
-    rows = rows.unflatten(0, (-1, _PANEL))
-    panels[first_output // _PANEL :][: len(rows)] = rows.transpose(1, 2)
-
-
 def _give_back(dense: Tensor) -> None:
     """Drop the pages that lie wholly inside a tensor. A mapped file keeps them until closed."""
     start = dense.data_ptr() + -dense.data_ptr() % mmap.PAGESIZE
     size = (dense.data_ptr() + dense.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0 and _libc:
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    if size > 0 and sys.platform == "linux":
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -5,8 +5,9 @@
 #define PRODUCT_SCRATCH (MAX_PANELS * BLOCK_ROWS * PANEL * sizeof(float))
 
 typedef struct {
-    const char *weights;       /* [panels, padded inputs / group, PANEL, group] */
-    const float *scales;       /* for int8: [panels, blocks, PANEL] */
+    char *weights;             /* [panels, padded inputs / group, PANEL, group] */
+    float *scales;             /* for int8: [panels, blocks, PANEL] */
+    const float *shift;        /* [inputs] that were taken off each output's weights, or null */
     const float *bias;         /* [outputs], or null */
     i64 inputs, outputs, type; /* with no outputs, there is no such matrix */
 } Matrix;
@@ -75,11 +76,11 @@ static void set_row(const Inputs *in, i64 row, const float *x, const Matrix *m) 
     }
 }
 
-INLINE const char *weights_at(const Matrix *m, i64 panel, i64 k) {
+INLINE char *weights_at(const Matrix *m, i64 panel, i64 k) {
     return m->weights + (panel * padded(m->inputs) + k) * PANEL * weight_bytes(m->type);
 }
 
-INLINE const float *scales_at(const Matrix *m, i64 panel, i64 k) {
+INLINE float *scales_at(const Matrix *m, i64 panel, i64 k) {
     return m->scales + (panel * CEIL_DIV(m->inputs, BLOCK) + k / BLOCK) * PANEL;
 }
 
@@ -185,18 +186,4 @@ static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y
 #ifdef __AMX_TILE__
     _tile_release();
 #endif
-}
-
-/* Add the weights of one output to y: that is how a packed matrix serves as an embedding. */
-static void add_row(const Matrix *m, i64 output, float *y) {
-    const i64 panel = output / PANEL, column = output % PANEL;
-    for (i64 first = 0; first < m->inputs; first += BLOCK) {
-        const i64 count = MIN(BLOCK, m->inputs - first);
-        const float scale = m->scales ? scales_at(m, panel, first)[column] : 1;
-        float block[BLOCK];
-        for (i64 k = 0; k < padded(count); k++)
-            block[k] = widen(weights_at(m, panel, first), k, column / LANES, m->type)[column % LANES];
-        if (m->type == INT8) rotate_back(block, padded(count));
-        for (i64 k = 0; k < count; k++) y[first + k] += block[k] * scale;
-    }
 }

@@ -9,11 +9,24 @@
 #ifdef _WIN32
 #include <process.h>
 __declspec(dllimport) unsigned long __stdcall WaitForSingleObject(void *, unsigned long);
+
+/* builds.py links no more than Windows' own C library, which lacks these. */
+int main(void);
+
+void mainCRTStartup(void) { exit(main()); }
+
+int printf(const char *format, ...) {
+    __builtin_va_list values;
+    __builtin_va_start(values, format);
+    return __stdio_common_vfprintf(0, stdout, format, NULL, values);
+}
+
+void __main(void) {} /* the compiler calls it first */
 #else
 #include <pthread.h>
 #endif
 
-enum { HIDDEN = 42, INNER = 531, HEADS = 4, KV_HEADS = 2, WIDTH = 70 };
+enum { HIDDEN = 42, INNER = 576, HEADS = 4, KV_HEADS = 2, WIDTH = 70 };
 enum { VOCABULARY = 37, TOKENS = 71, MOST_THREADS = 3 };
 
 typedef struct {
@@ -61,25 +74,19 @@ static float *vector(i64 size, float middle) {
 }
 
 static Matrix matrix(i64 inputs, i64 outputs, int type) {
-    const i64 size = padded(inputs), blocks = CEIL_DIV(inputs, BLOCK), group = group_of(type);
-    const float *dense = vector(outputs * inputs, 0);
-    int8_t *levels = malloc(outputs * size);
-    float *row_scales = malloc(outputs * blocks * sizeof(float));
-    boolang_quantise(&serial, &(Quantisation){dense, levels, row_scales, outputs, inputs});
-    char *weights = calloc(ROUND_UP(outputs, PANEL) * size, weight_bytes(type));
-    float *scales = calloc(ROUND_UP(outputs, PANEL) * blocks, sizeof(float));
-    for (i64 o = 0; o < outputs; o++)
-        for (i64 k = 0; k < size; k++) {
-            const i64 at = (o / PANEL * size + k - k % group) * PANEL + o % PANEL * group + k % group;
-            const Float w = {k < inputs ? dense[o * inputs + k] : 0};
-            const uint16_t half = (w.bits >> 16 & 0x8000) | ((w.bits - (112 << 23)) >> 13 & 0x7fff);
-            if (type == FLOAT32) ((float *)weights)[at] = w.value;
-            if (type == BFLOAT16) ((uint16_t *)weights)[at] = w.bits >> 16;
-            if (type == FLOAT16) ((uint16_t *)weights)[at] = w.value ? half : 0;
-            if (type == INT8) weights[at] = levels[o * size + k];
-            scales[(o / PANEL * blocks + k / BLOCK) * PANEL + o % PANEL] = row_scales[o * blocks + k / BLOCK];
-        }
-    return (Matrix){weights, type == INT8 ? scales : NULL, vector(outputs, 0), inputs, outputs, type};
+    const i64 room = ROUND_UP(outputs, PANEL), scales = room * CEIL_DIV(inputs, BLOCK);
+    const Matrix m = {malloc(room * padded(inputs) * weight_bytes(type)),
+                      type == INT8 ? malloc(scales * sizeof(float)) : NULL,
+                      NULL, vector(outputs, 0), inputs, outputs, type};
+    const float *wide = vector(outputs * inputs, 0);
+    uint16_t *narrow = malloc(outputs * inputs * sizeof *narrow);
+    for (i64 i = 0; i < outputs * inputs; i++) {
+        const uint32_t w = (Float){wide[i]}.bits, half = (w >> 16 & 0x8000) | ((w - (112 << 23)) >> 13 & 0x7fff);
+        narrow[i] = type == BFLOAT16 ? w >> 16 : w ? half : 0;
+    }
+    const void *weights = weight_bytes(type) == 2 ? (const void *)narrow : wide;
+    if (!boolang_pack(&serial, &(Source){&m, weights, 0, outputs, inputs, 1})) exit(1);
+    return m;
 }
 
 static Norm norm(i64 size, int has_bias) {

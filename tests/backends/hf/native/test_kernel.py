@@ -68,6 +68,8 @@ def test_products(kernel, dtype):
         weight = torch.randn(outputs, inputs) * torch.logspace(-6, 0, inputs)  # subnormals too
         matrix, bias = Matrix(kernel, weight, dtype, Arena()), torch.randn(outputs)
         stored = matrix.rows(torch.arange(outputs))
+        transposed = Matrix(kernel, weight.t().contiguous().t(), dtype, Arena())  # as GPT-2's are
+        assert torch.equal(transposed.rows(torch.arange(outputs)), stored)
         if dtype is torch.int8:
             assert ((stored - weight).norm(dim=1) < 0.02 * weight.norm(dim=1)).all()
         else:
@@ -108,7 +110,7 @@ def test_one_large_input_does_not_spoil_the_rounding_of_the_rest(kernel):
     tokens, rounded = torch.arange(40), copy.deepcopy(model)
     for layer in rounded.modules():
         if type(layer) is nn.Linear:
-            layer.weight.data = Int8Linear(layer.weight.data, None, torch.float32).unpack()
+            layer.weight.data = Int8Linear(layer.weight.data, None).unpack()
     backend = TransformersBackend(model, byte_tokenizer(), dtype="int8")
     ours = backend.last_logits([Row((0,), tokens[1:].tolist())], [40]).log_softmax(-1)
     with torch.no_grad():

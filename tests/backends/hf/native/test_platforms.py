@@ -11,20 +11,20 @@ import torch
 from torch.testing import assert_close
 
 from boolang.backends.hf import native
-from boolang.backends.hf.native.builds import BUILDS, PLATFORMS, SOURCE, compiler
+from boolang.backends.hf.native.builds import BUILDS, PLATFORMS, SOURCE, compile_c
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC on Linux"
 )
 
-HARNESS = ["-w", "-I", SOURCE.parent, Path(__file__).with_name("harness.c"), "-lm"]
+HARNESS = Path(__file__).with_name("harness.c")
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")  # from Debian's libc6-arm64-cross
 SANITISED = ["-O0", "-Wno-psabi", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def compiled(folder, build, *flags, target=None):
     path = folder / "harness.exe"
-    subprocess.run([*compiler(build, target), *flags, *HARNESS, "-o", path], check=True)
+    compile_c(HARNESS, path, build, target, "-w", f"-I{SOURCE.parent}", *flags)
     return path
 
 
