@@ -170,6 +170,9 @@ static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y
     const i64 wanted = MIN(height * m->inputs >> 15, panels * blocks / (4 * worker->call->threads));
     const i64 span = height <= 32 ? 1 : MAX(1, MIN(MAX_PANELS, wanted)), spans = CEIL_DIV(panels, span);
     Sums *sums = worker->scratch;
+#ifdef __AMX_TILE__
+    const AmxShapes before = amx_shapes(); /* llama.cpp sets them only once on each of these threads */
+#endif
     FOR_PIECES(number, worker, CEIL_DIV(in->rows, height) * spans) {
         const i64 panel = number % spans * span, row = number / spans * height;
         const Piece piece = {panel, MIN(span, panels - panel), row, MIN(height, in->rows - row)};
@@ -184,6 +187,6 @@ static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y
             }
     }
 #ifdef __AMX_TILE__
-    _tile_release();
+    set_amx_shapes(before);
 #endif
 }

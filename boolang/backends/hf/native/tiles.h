@@ -153,10 +153,24 @@ NOT_INLINE void integer_tile(const Tile *tile) {
 #define AMX_ROWS 32 /* it reads and writes whole registers of 16, so arrays have spare rows */
 #define MEMORY_FENCE() __asm__ volatile("" ::: "memory") /* GCC's intrinsics declare no access */
 
+typedef struct {
+    uint8_t palette[16];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+} AmxShapes;
+
+static AmxShapes amx_shapes(void) {
+    AmxShapes shapes;
+    __asm__ volatile("sttilecfg %0" : "=m"(shapes));
+    return shapes;
+}
+
+static void set_amx_shapes(AmxShapes shapes) { __asm__ volatile("ldtilecfg %0" ::"m"(shapes)); }
+
 static void configure_amx(i64 rows) {
-    _Alignas(64) struct { uint8_t palette[16]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {{1}};
+    AmxShapes shapes = {{1}};
     for (int i = 0; i < 8; i++) shapes.bytes[i] = 64, shapes.rows[i] = i < 6 ? MIN(rows, 16) : 16;
-    __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+    set_amx_shapes(shapes);
 }
 
 #define AMX_SUMS(action, sums)                                                               \

@@ -134,6 +134,9 @@ static const float *logits_after(const Model *model, const Pool *pool, const i64
 
 int main(void) {
     for (int build = GENERIC; build <= AMX; build++) printf("%d ", boolang_runs_here(build));
+#ifdef __AMX_TILE__
+    configure_amx(3); /* as another library on this thread might */
+#endif
     for (int type = FLOAT32; type <= INT8; type++) {
         const Model model = model_in(type);
         const float *logits = logits_after(&model, &threaded, (i64[]){1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 1});
@@ -141,5 +144,8 @@ int main(void) {
         if (memcmp(logits, again, VOCABULARY * sizeof *logits)) return 2;
         for (int i = 0; i < VOCABULARY; i++) printf("%c%f", i ? ' ' : '\n', logits[i]);
     }
+#ifdef __AMX_TILE__
+    if (amx_shapes().rows[0] != 3) return 3;
+#endif
     return 0;
 }
