@@ -59,7 +59,7 @@ def main(checkout: Path | None, model: str, rounds: int, prompt_tokens: int) -> 
     here = Path(__file__).parent.parent
     for folder in filter(None, [here, checkout]):
         # Without its kernel a checkout falls back to torch, and the ratios would mislead.
-        if not any(folder.glob("boolang/**/_generic*")):
+        if not any(folder.glob("boolang/**/*generic.*")):
             raise click.UsageError(
                 f"{folder} has no kernel: run `python setup.py build_ext -i` there"
             )

@@ -12,7 +12,7 @@ from .paths import ROOT
 
 def test_with_no_compiler_the_wheel_still_holds_the_whole_package_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    built = shutil.ignore_patterns("*.pyc", "*.so")
+    built = shutil.ignore_patterns("*.pyc", "*.so", "*.dylib", "*.dll")
     shutil.copytree(ROOT / "boolang", source / "boolang", ignore=built)
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

@@ -75,7 +75,9 @@ static void normalise(const Norm *norm, const float *x, float *y, i64 size) {
 /* The inputs of a product with m: the rows of x, once they are finished, and through any norm. */
 static Inputs prepare(const Work *w, Worker *worker, const Matrix *m, const Norm *norm,
                       const float *x, i64 rows) {
-    const Inputs in = {w->inputs.slices, w->inputs.roundings, rows, input_type(m, 1)};
+    /* Rounding the output layer's inputs would nearly double the error under `~`. */
+    const i64 type = input_type(m, m != &w->model->head);
+    const Inputs in = {w->inputs.slices, w->inputs.roundings, rows, type};
     synchronise(worker);
     FOR_PIECES(r, worker, rows) {
         if (norm) normalise(norm, x + r * m->inputs, worker->scratch, m->inputs);

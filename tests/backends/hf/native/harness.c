@@ -13,7 +13,7 @@ __declspec(dllimport) unsigned long __stdcall WaitForSingleObject(void *, unsign
 /* builds.py links no more than Windows' own C library, which lacks these. */
 int main(void);
 
-void mainCRTStartup(void) { exit(main()); }
+void wWinMainCRTStartup(void) { exit(main()); }
 
 int printf(const char *format, ...) {
     __builtin_va_list values;
