@@ -19,7 +19,7 @@ typedef struct {
 /* Queries of one key head. Their vectors are padded to `width`, a multiple of LANES. */
 typedef struct {
     float *const *pages;
-    i64 offset, width, count; /* the head's keys are at this offset in a page, and then its values */
+    i64 offset, width, count; /* the head's keys, and then its values, are there in a page */
     Query *queries;
     float *vectors, *mixed; /* [count, width] */
     float *scores, *keys;   /* a chunk's: [count, CHUNK] and [width, CHUNK] */
@@ -31,7 +31,8 @@ static i64 attention_scratch(i64 width) {
     return QUERIES * sizeof(Query) + floats * sizeof(float) + width * sizeof(float *);
 }
 
-static Attention new_attention(float *scratch, float *const *pages, i64 offset, i64 width, i64 count) {
+static Attention new_attention(float *scratch, float *const *pages, i64 offset, i64 width,
+                               i64 count) {
     Attention a = {pages, offset, width, count, .vectors = scratch};
     memset(scratch, 0, 2 * count * width * sizeof *scratch);
     a.mixed = a.vectors + count * width, a.scores = a.mixed + count * width;
@@ -55,9 +56,11 @@ INLINE void combine_columns(const Combination *c, int rows, i64 column, int vect
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = ((vec *)(y + r * stride))[v];
     for (i64 i = 0; i < c->terms; i++)
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] += ((const vec *)(c->entries[i] + column))[v] * c->x[r * c->x_stride + i];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const vec *entry = (const vec *)(c->entries[i] + column);
+            const float x = c->x[r * c->x_stride + i];
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += entry[v] * x;
+        }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(y + r * stride))[v] = sums[r][v];
 }
@@ -94,12 +97,13 @@ static void read_chunk(const Attention *a, const i64 *slots, i64 count, const fl
             vec square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] = *(const vec *)(keys[i] + d);
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) *(vec *)(a->keys + (d + i) * CHUNK + at) = square[i];
+            UNROLLED for (int i = 0; i < LANES; i++)
+                *(vec *)(a->keys + (d + i) * CHUNK + at) = square[i];
         }
     }
 }
 
-/* Turn a query's scores in a chunk into weights, and shrink the earlier ones if the top has risen. */
+/* Turn a query's scores in a chunk into weights, and shrink earlier ones if the top has risen. */
 INLINE void weigh(const Attention *a, i64 index, i64 chunk) {
     Query *q = a->queries + index;
     vec *scores = (vec *)(a->scores + index * CHUNK), *mixed = (vec *)(a->mixed + index * a->width);
@@ -122,7 +126,7 @@ INLINE void weigh(const Attention *a, i64 index, i64 chunk) {
 }
 
 /* The queries from `first` to `end` share a chunk with `longest`, as far as each sees. */
-static void attend_to_chunk(const Attention *a, i64 first, i64 end, const Query *longest, i64 chunk) {
+static void attend_chunk(const Attention *a, i64 first, i64 end, const Query *longest, i64 chunk) {
     const i64 width = a->width, count = MIN(CHUNK, longest->to - chunk);
     const float *values[CHUNK];
     read_chunk(a, longest->path + chunk, count, values);
@@ -168,6 +172,6 @@ static void run_attention(const Attention *a) {
                 if (q->path[last] != longest->path[last]) break;
                 if (q->to > longest->to) longest = q;
             }
-            attend_to_chunk(a, first, end, longest, chunk);
+            attend_chunk(a, first, end, longest, chunk);
         }
 }

@@ -9,6 +9,7 @@
 #include "threads.h"
 #include "rounding.h"
 #include "tiles.h"
+#include "amx.h"
 #include "products.h"
 #include "packing.h"
 #include "attention.h"
@@ -153,10 +154,12 @@ static void attend(const Work *w, Worker *worker, i64 index, const i64 *tokens, 
             const i64 row = (first + i) / group, head = kv_head * group + (first + i) % group;
             const i64 t = tokens ? tokens[row] : row, to = w->pass->positions[t] + 1;
             const float *query = w->qkv + t * w->projected + head * width;
-            for (i64 d = 0; d < width; d++) a.vectors[i * a.width + d] = query[d] * (float)layer->scale;
+            for (i64 d = 0; d < width; d++)
+                a.vectors[i * a.width + d] = query[d] * (float)layer->scale;
             outputs[i] = w->mixed + (row * model->heads + head) * width;
-            a.queries[i] = (Query){.top = -INFINITY, .path = w->pass->paths + w->pass->path_starts[t],
-                                   .from = layer->window ? MAX(0, to - layer->window) : 0, .to = to};
+            const i64 *path = w->pass->paths + w->pass->path_starts[t];
+            const i64 from = layer->window ? MAX(0, to - layer->window) : 0;
+            a.queries[i] = (Query){.top = -INFINITY, .path = path, .from = from, .to = to};
         }
         run_attention(&a);
         for (i64 i = 0; i < count; i++) {
@@ -275,7 +278,8 @@ EXPORT int boolang_forward(const Pool *pool, const Model *model, const Pass *pas
                          n * CEIL_DIV(widest, BLOCK) * sizeof(Rounding)};
     void *a[7], *memory = allocate(7, a, bytes);
     if (!memory) return 0;
-    const Work work = {model, pass, hidden, width, projected, a[0], a[1], a[2], a[3], a[4], {a[5], a[6]}};
+    const Work work = {model, pass, hidden, width, projected,
+                       a[0], a[1], a[2], a[3], a[4], {a[5], a[6]}};
     const i64 scratch = MAX(MAX(PRODUCT_SCRATCH, hidden * sizeof(float)), attention_scratch(width));
     const int has_run =
         run_in_parallel(pool, run_pass, &work, STAGES_A_LAYER * (model->depth + 1), scratch);

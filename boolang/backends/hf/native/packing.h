@@ -16,7 +16,8 @@ static void copy_groups(char *panel, const char *rows, i64 row_bytes, i64 groups
             UNROLLED for (int i = 0; i < LANES; i++)
                 memcpy(square + i, rows + (column + i) * row_bytes + 4 * k, sizeof(vec));
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) *(vec *)(panel + 4 * ((k + i) * PANEL + column)) = square[i];
+            UNROLLED for (int i = 0; i < LANES; i++)
+                *(vec *)(panel + 4 * ((k + i) * PANEL + column)) = square[i];
         }
 }
 
@@ -49,13 +50,16 @@ static void pack(Worker *worker, const void *source) {
     const Source *s = source;
     const Matrix *m = s->matrix;
     const i64 row_bytes = s->output_stride * weight_bytes(m->type == INT8 ? FLOAT32 : m->type);
-    const int is_regular = s->input_stride == 1 && m->inputs == padded(m->inputs) && m->type != FLOAT16;
+    const int is_regular =
+        s->input_stride == 1 && m->inputs == padded(m->inputs) && m->type != FLOAT16;
     FOR_PIECES(piece, worker, CEIL_DIV(s->outputs, PANEL)) {
-        const i64 panel = s->first_output / PANEL + piece, count = MIN(PANEL, s->outputs - piece * PANEL);
+        const i64 panel = s->first_output / PANEL + piece;
+        const i64 count = MIN(PANEL, s->outputs - piece * PANEL);
         const char *rows = s->weights + piece * PANEL * row_bytes;
         char *to = weights_at(m, panel, 0);
         if (m->type == INT8) round_panel(s, panel, (const float *)rows, count);
-        else if (is_regular && count == PANEL) copy_groups(to, rows, row_bytes, m->inputs / group_of(m->type));
+        else if (is_regular && count == PANEL)
+            copy_groups(to, rows, row_bytes, m->inputs / group_of(m->type));
         else if (m->type == FLOAT32) copy_singly(s, to, rows, count, FLOAT32);
         else if (m->type == FLOAT16) copy_singly(s, to, rows, count, FLOAT16);
         else copy_singly(s, to, rows, count, BFLOAT16);
@@ -68,9 +72,10 @@ static void add_row(const Matrix *m, i64 output, float *y) {
     for (i64 first = 0; first < m->inputs; first += BLOCK) {
         const i64 count = MIN(BLOCK, m->inputs - first);
         const float scale = m->scales ? scales_at(m, panel, first)[column] : 1;
+        const char *weights = weights_at(m, panel, first);
         float block[BLOCK];
         for (i64 k = 0; k < padded(count); k++)
-            block[k] = widen(weights_at(m, panel, first), k, column / LANES, m->type)[column % LANES];
+            block[k] = widen(weights, k, column / LANES, m->type)[column % LANES];
         if (m->type == INT8) rotate_back(block, padded(count));
         for (i64 k = 0; k < count; k++) y[first + k] += block[k] * scale;
         for (i64 k = first; m->shift && k < first + count; k++) y[k] += m->shift[k];

@@ -27,7 +27,8 @@ static int runs_here(int build) {
     const unsigned bf16_tile_int8 = 1 << 22 | 1 << 24 | 1 << 25;
     const long arch_prctl = 158, request_permission = 0x1023, tile_data = 18;
     if (build == AMX)
-        return has_avx512 && HAS(d, bf16_tile_int8) && !syscall(arch_prctl, request_permission, tile_data);
+        return has_avx512 && HAS(d, bf16_tile_int8) &&
+               !syscall(arch_prctl, request_permission, tile_data);
 #endif
     return build == AVX2;
 #elif defined __aarch64__ && defined __linux__

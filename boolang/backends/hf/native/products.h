@@ -20,7 +20,7 @@ typedef struct {
 } Inputs;
 
 /* What a product does with its result r and the y that is there. */
-enum { STORE, ADD, GELU, SWIGLU }; /* y = r, y += r, y = gelu(r), y = silu(y) r */
+enum { STORE, ADD, GELU, SWIGLU }; /* y = r, y += r, y = gelu(r) by tanh, y = silu(y) r */
 
 INLINE i64 padded(i64 inputs) { return ROUND_UP(inputs, 64); }
 
@@ -128,7 +128,8 @@ static void sum_piece(const Matrix *m, const Inputs *in, Piece piece, Sums *sums
             const i64 slice = k / terms * parts_of(in->type) * in->rows + piece.row;
             const char *weights = weights_at(m, panel, k), *next = weights_at(m, panel + 1, k);
             if (p + 1 == piece.panels)
-                next = k + terms < inputs ? weights_at(m, piece.panel, k + terms) : weights_at(m, panel + 1, 0);
+                next = k + terms < inputs ? weights_at(m, piece.panel, k + terms)
+                                          : weights_at(m, panel + 1, 0);
             tile.terms = MIN(terms, inputs - k);
             tile.ahead = tile.is_alone ? (uintptr_t)weights + AHEAD : (uintptr_t)next;
             for (i64 t = 0, row = 0; t < tiles; t++, row += tile.rows) {
@@ -156,7 +157,7 @@ INLINE void finish_row(const vec *sums, const float *bias, i64 size, float *y, i
         const vec r = sums[v] + after[v], old = before[v];
         if (action == SWIGLU) after[v] = r * (old / (1 + exponential(-old)));
         else if (action != GELU) after[v] = r + old;
-        else after[v] = r / (1 + exponential(-1.59576912f * r * (1 + 0.044715f * r * r))); /* tanh form */
+        else after[v] = r / (1 + exponential(-1.59576912f * r * (1 + 0.044715f * r * r)));
     }
     memcpy(y, after, size * sizeof *y);
 }
@@ -168,10 +169,11 @@ static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y
     const i64 height = ROUND_UP(CEIL_DIV(in->rows, blocks), blocks > 1 ? AMX_ROWS : 1);
     /* Pieces are wider where their inputs are many, as long as each thread still gets several. */
     const i64 wanted = MIN(height * m->inputs >> 15, panels * blocks / (4 * worker->call->threads));
-    const i64 span = height <= 32 ? 1 : MAX(1, MIN(MAX_PANELS, wanted)), spans = CEIL_DIV(panels, span);
+    const i64 span = height <= 32 ? 1 : MAX(1, MIN(MAX_PANELS, wanted));
+    const i64 spans = CEIL_DIV(panels, span);
     Sums *sums = worker->scratch;
 #ifdef __AMX_TILE__
-    const AmxShapes before = amx_shapes(); /* llama.cpp sets them only once on each of these threads */
+    const AmxShapes before = amx_shapes(); /* llama.cpp shares these threads, and sets them once */
 #endif
     FOR_PIECES(number, worker, CEIL_DIV(in->rows, height) * spans) {
         const i64 panel = number % spans * span, row = number / spans * height;

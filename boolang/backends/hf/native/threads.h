@@ -89,7 +89,8 @@ static void *allocate(int count, void *arrays[], const i64 bytes[]) {
 static int run_in_parallel(const Pool *pool, void (*work)(Worker *, const void *),
                            const void *arguments, i64 stages, i64 scratch_bytes) {
     Call call = {work, arguments, pool->threads, ROUND_UP(stages, 16), ROUND_UP(scratch_bytes, 64)};
-    const i64 bytes[] = {call.threads * call.stages * sizeof(i64), call.threads * call.scratch_bytes};
+    const i64 bytes[] = {call.threads * call.stages * sizeof(i64),
+                         call.threads * call.scratch_bytes};
     void *arrays[2], *memory = allocate(2, arrays, bytes);
     if (!memory) return 0;
     call.taken = memset(arrays[0], 0, bytes[0]), call.scratch = arrays[1];

@@ -7,7 +7,6 @@
 #define PANEL 32
 #define SLICE 512          /* so the weights of a tile fit the L1 cache */
 #define STRIP (2 * LANES)  /* outputs that a tile sums together, at the least */
-#define PARTS 3            /* bfloat16 values that add up to a float32 one exactly */
 
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
 
@@ -61,16 +60,19 @@ INLINE int tile_vectors(i64 rows) { return 2 * MIN(PANEL / STRIP, rows <= 2 ? 4 
 #define PAGES 1
 #endif
 #define RUN 256              /* bytes from one page before the next has its turn */
-#define AHEAD (4096 * PAGES) /* bytes of weights that are fetched before they are needed, at least */
+#define AHEAD (4096 * PAGES) /* bytes of weights are fetched before they are needed, at least */
 
 INLINE void fetch(const Tile *tile, uintptr_t at, int bytes) {
     if (PAGES > 1 && tile->is_alone)
-        at = at / AHEAD * AHEAD + at / RUN % PAGES * 4096 + at % AHEAD / (RUN * PAGES) * RUN + at % RUN;
+        at = at / AHEAD * AHEAD + at / RUN % PAGES * 4096 + at % AHEAD / (RUN * PAGES) * RUN +
+             at % RUN;
     UNROLLED for (int line = 0; line < bytes; line += 64)
         __builtin_prefetch((const void *)(at + line));
 }
 
-INLINE void fetch_ahead(const Tile *tile, i64 k, int bytes) { fetch(tile, tile->ahead + k * tile->pace, bytes); }
+INLINE void fetch_ahead(const Tile *tile, i64 k, int bytes) {
+    fetch(tile, tile->ahead + k * tile->pace, bytes);
+}
 
 /* ---- float32 arithmetic, on weights of any type ---- */
 
@@ -106,8 +108,8 @@ INLINE void sum_floats(const Tile *tile, int rows, int type) {
 /* A copy of the loop for each row count, so that its sums stay in registers. */
 #define EACH_HEIGHT(f) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11) f(12)
 
-#define FLOATS_OF(n, t) case 4 * n + t: if (n <= TILE_ROWS) sum_floats(tile, n, t); break;
-#define FLOATS(n) FLOATS_OF(n, FLOAT32) FLOATS_OF(n, BFLOAT16) FLOATS_OF(n, FLOAT16) FLOATS_OF(n, INT8)
+#define TYPED(n, t) case 4 * n + t: if (n <= TILE_ROWS) sum_floats(tile, n, t); break;
+#define FLOATS(n) TYPED(n, FLOAT32) TYPED(n, BFLOAT16) TYPED(n, FLOAT16) TYPED(n, INT8)
 NOT_INLINE void float_tile(const Tile *tile, i64 type) {
     switch (4 * tile->rows + type) { EACH_HEIGHT(FLOATS) }
 }
@@ -136,7 +138,7 @@ INLINE void sum_integers(const Tile *tile, int rows) {
             UNROLLED for (int i = 0; i < rows * vectors; i++)
                 sums[i] = dot(sums[i], weights[j][i % vectors], (ints){0} + x[i / vectors][j]);
     }
-    const Tile own = *tile; /* the sums that are stored cannot be this */
+    const Tile own = *tile; /* or its fields would be loaded again after every store */
     UNROLLED for (int i = 0; i < rows * vectors; i++)
         add_scaled(&own, i / vectors, i % vectors, sums[i]);
 }
@@ -145,73 +147,4 @@ INLINE void sum_integers(const Tile *tile, int rows) {
 NOT_INLINE void integer_tile(const Tile *tile) {
     switch (tile->rows) { EACH_HEIGHT(INTEGERS) }
 }
-#endif
-
-/* ---- Intel's matrix unit. Registers 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights. ---- */
-
-#ifdef __AMX_TILE__
-#define AMX_ROWS 32 /* it reads and writes whole registers of 16, so arrays have spare rows */
-#define MEMORY_FENCE() __asm__ volatile("" ::: "memory") /* GCC's intrinsics declare no access */
-
-typedef struct {
-    uint8_t palette[16];
-    uint16_t bytes[16];
-    uint8_t rows[16];
-} AmxShapes;
-
-static AmxShapes amx_shapes(void) {
-    AmxShapes shapes;
-    __asm__ volatile("sttilecfg %0" : "=m"(shapes));
-    return shapes;
-}
-
-static void set_amx_shapes(AmxShapes shapes) { __asm__ volatile("ldtilecfg %0" ::"m"(shapes)); }
-
-static void configure_amx(i64 rows) {
-    AmxShapes shapes = {{1}};
-    for (int i = 0; i < 8; i++) shapes.bytes[i] = 64, shapes.rows[i] = i < 6 ? MIN(rows, 16) : 16;
-    set_amx_shapes(shapes);
-}
-
-#define AMX_SUMS(action, sums)                                                               \
-    do {                                                                                     \
-        action(0, sums[0], 4 * PANEL); action(1, sums[0] + 1, 4 * PANEL);                    \
-        if (is_tall) { action(2, sums[16], 4 * PANEL); action(3, sums[16] + 1, 4 * PANEL); } \
-    } while (0)
-#define AMX_ZERO(i, ...) _tile_zero(i)
-#define AMX_PRODUCTS(add, x)                                                             \
-    do {                                                                                 \
-        _tile_loadd(4, x, SLICE); add(0, 4, 6); add(1, 4, 7);                            \
-        if (is_tall) { _tile_loadd(5, x + 16 * SLICE, SLICE); add(2, 5, 6); add(3, 5, 7); } \
-    } while (0)
-
-INLINE void sum_with_amx(const Tile *tile, int type) {
-    const int is_tall = tile->rows > 16, size = weight_bytes(type);
-    MEMORY_FENCE();
-    if (type == INT8) AMX_SUMS(AMX_ZERO, tile->sums);
-    else AMX_SUMS(_tile_loadd, tile->sums);
-    for (i64 k = 0; k < tile->terms; k += 64 / size) {
-        const char *weights = tile->weights + k * PANEL * size, *x = tile->x + k * size;
-        for (i64 line = 0; line < 64 / size * tile->pace; line += 128)
-            fetch(tile, tile->ahead + k * tile->pace + line, 128);
-        _tile_loadd(6, weights, 4 * PANEL);
-        _tile_loadd(7, weights + 64, 4 * PANEL);
-        if (type == INT8) AMX_PRODUCTS(_tile_dpbssd, x);
-        else UNROLLED for (int p = 0; p < PARTS; p++) AMX_PRODUCTS(_tile_dpbf16ps, x + p * tile->part_bytes);
-    }
-    _Alignas(64) ints sums[AMX_ROWS][2];
-    if (type == INT8) AMX_SUMS(_tile_stored, sums);
-    else AMX_SUMS(_tile_stored, tile->sums);
-    MEMORY_FENCE();
-    const Tile own = *tile;
-    for (i64 r = 0; type == INT8 && r < own.rows; r++)
-        add_scaled(&own, r, 0, sums[r][0]), add_scaled(&own, r, 1, sums[r][1]);
-}
-
-NOT_INLINE void amx_tile(const Tile *tile, i64 type) {
-    if (type == INT8) sum_with_amx(tile, INT8);
-    else sum_with_amx(tile, BFLOAT16);
-}
-#else
-#define AMX_ROWS 1
 #endif

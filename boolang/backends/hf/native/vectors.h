@@ -145,7 +145,8 @@ INLINE ints dot(ints sums, ints weights, ints x) {
 #define DOT_OFFSET 0
 INLINE ints dot(ints sums, ints weights, ints x) {
     const __m256i sizes = _mm256_abs_epi8((__m256i)weights);
-    const __m256i pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8((__m256i)x, (__m256i)weights));
+    const __m256i signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)weights);
+    const __m256i pairs = _mm256_maddubs_epi16(sizes, signed_x); /* too small to overflow */
     return sums + (ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 #elif defined __ARM_FEATURE_DOTPROD

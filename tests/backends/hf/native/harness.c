@@ -1,7 +1,7 @@
 /* Runs the kernel with no Python, for sanitisers and emulators. Every array is exactly as large as
- * it must be. It prints the builds that run here, and then a line of logits for each type of weight,
- * on a model that all but int8 hold exactly. It fails if the logits depend on how the tokens are cut
- * into passes, or on the threads.
+ * it must be. It prints the builds that run here, and then a line of logits for each type of
+ * weight, on a model that all but int8 hold exactly. It fails if the logits depend on how the
+ * tokens are cut into passes, or on the threads.
  */
 #include "kernel.c"
 
@@ -29,8 +29,10 @@ void __main(void) {} /* the compiler calls it first */
 enum { HIDDEN = 42, INNER = 576, HEADS = 4, KV_HEADS = 2, WIDTH = 70 };
 enum { VOCABULARY = 37, TOKENS = 71, MOST_THREADS = 3 };
 
+typedef void (*Body)(i64, i64, void *);
+
 typedef struct {
-    void (*body)(i64, i64, void *);
+    Body body;
     void *context;
     i64 index;
 } Task;
@@ -41,7 +43,7 @@ static void *run_task(void *given) {
     return NULL;
 }
 
-static int32_t on_threads(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void *), void *context) {
+static int32_t on_threads(i64 begin, i64 end, i64 grain, Body body, void *context) {
     Task tasks[MOST_THREADS];
     for (i64 i = begin; i < end; i++) tasks[i] = (Task){body, context, i};
 #ifdef _WIN32
@@ -58,7 +60,7 @@ static int32_t on_threads(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, 
 }
 
 /* As torch does inside another parallel region. */
-static int32_t in_turn(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void *), void *context) {
+static int32_t in_turn(i64 begin, i64 end, i64 grain, Body body, void *context) {
     return body(begin, end, context), 0;
 }
 
@@ -81,7 +83,8 @@ static Matrix matrix(i64 inputs, i64 outputs, int type) {
     const float *wide = vector(outputs * inputs, 0);
     uint16_t *narrow = malloc(outputs * inputs * sizeof *narrow);
     for (i64 i = 0; i < outputs * inputs; i++) {
-        const uint32_t w = (Float){wide[i]}.bits, half = (w >> 16 & 0x8000) | ((w - (112 << 23)) >> 13 & 0x7fff);
+        const uint32_t w = (Float){wide[i]}.bits;
+        const uint32_t half = (w >> 16 & 0x8000) | ((w - (112 << 23)) >> 13 & 0x7fff);
         narrow[i] = type == BFLOAT16 ? w >> 16 : w ? half : 0;
     }
     const void *weights = weight_bytes(type) == 2 ? (const void *)narrow : wide;
@@ -101,7 +104,8 @@ static Model model_in(int type) {
         Layer *layer = layers + i;
         layer->attention_norm = norm(HIDDEN, i), layer->mlp_norm = norm(HIDDEN, i);
         layer->scale = 0.1;
-        for (int j = 0; j < 3; j++) layer->qkv[j] = matrix(HIDDEN, (j ? KV_HEADS : HEADS) * WIDTH, type);
+        for (int j = 0; j < 3; j++)
+            layer->qkv[j] = matrix(HIDDEN, (j ? KV_HEADS : HEADS) * WIDTH, type);
         layer->attention_out = matrix(HEADS * WIDTH, HIDDEN, type);
         layer->up = matrix(HIDDEN, INNER, type), layer->down = matrix(INNER, HIDDEN, type);
         if (i) continue;
@@ -118,7 +122,8 @@ static Model model_in(int type) {
 /* The last token's logits, with the tokens fed in passes of these sizes. */
 static const float *logits_after(const Model *model, const Pool *pool, const i64 *counts) {
     i64 tokens[TOKENS], positions[TOKENS], path[TOKENS], starts[TOKENS] = {0}, reads = 0;
-    for (i64 t = 0; t < TOKENS; t++) tokens[t] = t * 5 % VOCABULARY, positions[t] = t, path[t] = 127 - t;
+    for (i64 t = 0; t < TOKENS; t++)
+        tokens[t] = t * 5 % VOCABULARY, positions[t] = t, path[t] = 127 - t;
     float *pages[2], *logits = NULL;
     for (int i = 0; i < 2; i++)
         pages[i] = calloc(2 * KV_HEADS * 2 * PAGE_SLOTS, ROUND_UP(WIDTH, LANES) * sizeof(float));
@@ -139,8 +144,9 @@ int main(void) {
 #endif
     for (int type = FLOAT32; type <= INT8; type++) {
         const Model model = model_in(type);
-        const float *logits = logits_after(&model, &threaded, (i64[]){1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 1});
-        const float *again = logits_after(&model, &serial, (i64[]){9, 12, 50});
+        const i64 small[] = {1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 1}, large[] = {9, 12, 50};
+        const float *logits = logits_after(&model, &threaded, small);
+        const float *again = logits_after(&model, &serial, large);
         if (memcmp(logits, again, VOCABULARY * sizeof *logits)) return 2;
         for (int i = 0; i < VOCABULARY; i++) printf("%c%f", i ? ' ' : '\n', logits[i]);
     }
