@@ -1,4 +1,4 @@
-"""`batch` against one row at a time, and its memory as the rows grow. See docs/performance.md."""
+"""`batch` against single rows and against transformers, and its memory as the rows grow."""
 
 import itertools
 import os
@@ -6,12 +6,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import click
+import torch
+from transformers import AutoModelForCausalLM
 
 import boolang
 from boolang.common.options import DEFAULT_MODEL
+
+from .timing import endless_vm, forget, in_turn, print_ratio, seconds
+from .workloads import variant_tokens
 
 SOURCE = r"Scientists recently discovered a new species of {\(animal)~mammal} in \(place). It"
 ANIMALS = "snake owl frog beetle shark moth crab lizard spider eel wasp snail squid toad gull ant"
@@ -59,10 +65,36 @@ def speed(model: str, max_tokens: int) -> None:
     after, _ = batched(boolang.VM(model))
 
     print(f"one at a time  {single:6.1f} s  {len(ROWS) / single:6.2f} rows/s")
-    for label, seconds in ("batch, before", before), ("batch, after", after):
-        rate = len(ROWS) / seconds
-        print(f"{label:13}  {seconds:6.1f} s  {rate:6.2f} rows/s  {single / seconds:.2f}x")
+    for label, taken in ("batch, before", before), ("batch, after", after):
+        rate = len(ROWS) / taken
+        print(f"{label:13}  {taken:6.1f} s  {rate:6.2f} rows/s  {single / taken:.2f}x")
     print(f"{same} of {len(ROWS)} rows have the same tokens both ways")
+
+
+@main.command()
+@model_option
+@click.option("--max-tokens", default=12, show_default=True)
+@click.option("--rows", "count", default=32, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
+def padded(model: str, max_tokens: int, count: int, rounds: int) -> None:
+    """Against transformers in float32, with both variants of every row in one padded batch."""
+    vm, program, rows = endless_vm(model), boolang.compile(SOURCE), ROWS[:count]
+    theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    variants = [tokens for row in rows for tokens in variant_tokens(vm, program, row)]
+    width = max(map(len, variants))
+    ids = torch.tensor([[0] * (width - len(each)) + each for each in variants])
+    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in variants])
+    length = {"min_new_tokens": max_tokens, "max_new_tokens": max_tokens}
+
+    def ours() -> float:
+        forget(vm)
+        options = {"max_tokens": max_tokens, "greedy": True, "speculate": False}
+        return seconds(lambda: list(boolang.batch(vm, program, rows, **options)))
+
+    # It is spared the combining: each variant carries on by itself.
+    generate = partial(theirs.generate, ids, attention_mask=mask, do_sample=False, **length)
+    times = in_turn({"theirs": partial(seconds, generate), "ours": ours}, rounds)
+    print_ratio(f"{count} rows: transformers / boolang", times, "theirs", "ours")
 
 
 @main.command()

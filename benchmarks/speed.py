@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [--model NAME] [--gguf FILE]... [--gguf-quantised FILE]... [PART...]
 
-The parts are agreement, decoding, llama, step, precision, samples and memory.
+The parts are agreement, decoding, llama, variants, step, precision, samples and memory.
 See docs/performance.md.
 """
 
@@ -35,7 +35,7 @@ from . import stock
 from .timing import cold_seconds, endless_vm, forget, in_turn, print_ratio, seconds
 from .workloads import TOKENS, WORKLOADS, document, long8, variant_tokens
 
-PARTS = ("agreement", "decoding", "llama", "step", "precision", "samples", "memory")
+PARTS = ("agreement", "decoding", "llama", "variants", "step", "precision", "samples", "memory")
 GREEDY = {"max_tokens": TOKENS, "greedy": True, "speculate": False}
 SAMPLES = 64
 PROMPT_TOKENS = 512
@@ -108,13 +108,14 @@ class Bench:
                 for path in files:
                     print_ratio(f"{name}: {Path(path).name} / {label}", times, path, label)
 
-    def step(self) -> None:
-        names = ("plain", "pair", "seven")
-        runs = {n: partial(cold_seconds, self.vm, self.programs[n], **GREEDY) for n in names}
-        times = in_turn(runs, self.rounds)
-        for name in names[1:]:
-            print_ratio(f"{name} / plain, both boolang", times, name, "plain")
+    def against_plain(self) -> None:
+        for label, vm in ("as stored", self.vm), ("int8", self.int8):
+            runs = {n: partial(cold_seconds, vm, self.programs[n], **GREEDY) for n in WORKLOADS}
+            times = in_turn(runs, self.rounds)
+            for name in "pair", "seven":
+                print_ratio(f"{name} / plain, {label}", times, name, "plain")
 
+    def step(self) -> None:
         stored = AutoConfig.from_pretrained(self.name).dtype or torch.float32
         size = self.model.num_parameters() * stored.itemsize
         weights = torch.from_numpy(np.ones((size // 4096, 1024), np.float32))  # in huge pages
@@ -175,14 +176,13 @@ class Bench:
         times = {"theirs": [both - sum(ours)], "ours": [sum(ours)]}
         print_ratio(f"{SAMPLES} samples of pair: transformers / boolang", times, "theirs", "ours")
 
-    def memory(self) -> None:
-        work = [(name, self.programs[name], self.variants[name]) for name in self.programs]
+    def memory(self, names: Sequence[str]) -> None:
+        work = [(name, self.programs[name], self.variants[name]) for name in names or self.programs]
         spawn = multiprocessing.get_context("forkserver")  # a child of ours would inherit our peak
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            theirs, ours = (pool.submit(_peaks, self.name, work, side).result() for side in (0, 1))
-        for name in self.programs:
-            print(f"{name}: peak MiB, transformers {theirs[name]:,.0f}, boolang {ours[name]:,.0f}")
-        print(f"long8: KV MiB, transformers {theirs['KV']:,.0f}, boolang {ours['KV']:,.0f}")
+            for side in "transformers", "boolang", "int8":
+                sizes = pool.submit(_peaks, self.name, work, side).result()
+                print(f"{side}, MiB:", *(f"{name} {size:,.0f}" for name, size in sizes.items()))
 
 
 @cache
@@ -202,9 +202,10 @@ def _stock_tokens(model: Any, program: boolang.Program, variants: list[list[int]
     return stock.padded_batch(model, program, variants, TOKENS)[0]
 
 
-def _peaks(name: str, work: list[Any], is_ours: bool) -> dict[str, float]:
+def _peaks(name: str, work: list[Any], side: str) -> dict[str, float]:
     """In a fresh process: its peak resident memory after each workload, and the last's KV cache."""
-    loaded = endless_vm(name) if is_ours else _stock_model(name)
+    is_ours, dtype = side != "transformers", "int8" if side == "int8" else None
+    loaded = endless_vm(name, dtype=dtype) if is_ours else _stock_model(name)
     sizes = {}
     for workload, program, variants in work:
         if is_ours:
@@ -230,7 +231,7 @@ def _peaks(name: str, work: list[Any], is_ours: bool) -> dict[str, float]:
     "--workload",
     multiple=True,
     type=click.Choice([*WORKLOADS, "long8"]),
-    help="Time only this one in `decoding`.",
+    help="Only this one, in `decoding` and `memory`.",
 )
 @click.option("--sample-tokens", default=128, show_default=True)
 def main(
@@ -248,8 +249,10 @@ def main(
     for part in parts or PARTS:
         if part == "samples":
             bench.samples(sample_tokens)
-        elif part == "decoding":
-            bench.decoding(workload)
+        elif part == "variants":
+            bench.against_plain()
+        elif part in ("decoding", "memory"):
+            getattr(bench, part)(workload)
         else:
             getattr(bench, part)()
 

@@ -24,6 +24,8 @@ def long8(vm: boolang.VM) -> str:
     return document(vm, 540) + " The {old|young} {man&woman} spoke of the {sea~city} and said"
 
 
-def variant_tokens(vm: boolang.VM, program: boolang.Program) -> list[list[int]]:
+def variant_tokens(
+    vm: boolang.VM, program: boolang.Program, params: dict[str, str] | None = None
+) -> list[list[int]]:
     """The distinct variants as the VM tokenises them, for a baseline to start from."""
-    return [list(tokens) for tokens in vm.prepare(program)._prompt.sequences]
+    return [list(tokens) for tokens in vm.prepare(program, params)._prompt.sequences]

@@ -139,7 +139,8 @@ def test_an_adapter_runs_beside_a_narrow_base(base, tmp_path, kind, dtype, cpu_c
     adapted = train(base, tmp_path, KINDS[kind]())
     vm = boolang.VM(base, device="cpu", dtype=dtype, models={"tuned": tmp_path})
     got = vm.logprobs(compile("\\[model tuned]some text"))
-    assert_close(got, uncached_logprobs(adapted, TEXT), atol=0.2, rtol=0)
+    rounding = 0.25 if dtype == "int8" else 0.2  # int8 rounds the tied embedding too
+    assert_close(got, uncached_logprobs(adapted, TEXT), atol=rounding, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore")
