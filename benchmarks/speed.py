@@ -23,10 +23,11 @@ from unittest import mock
 import click
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import boolang
 from boolang.backends.hf import native
+from boolang.backends.hf.layers import KernelLinear
 from boolang.backends.hf.native.matrix import Arena, Matrix
 from boolang.common.limits import MIB
 from boolang.common.options import DEFAULT_MODEL
@@ -116,25 +117,14 @@ class Bench:
                 print_ratio(f"{name} / plain, {label}", times, name, "plain")
 
     def step(self) -> None:
-        stored = AutoConfig.from_pretrained(self.name).dtype or torch.float32
-        size = self.model.num_parameters() * stored.itemsize
-        weights = torch.from_numpy(np.ones((size // 4096, 1024), np.float32))  # in huge pages
-        readers = [weights.sum, partial(torch.mv, weights, torch.ones(1024))]
-        if kernel := native.kernel():
-            matrix = Matrix(kernel, weights, torch.float32, Arena())
-            readers.append(partial(matrix.multiply, torch.ones(1024)))
-
-        def median_seconds(reader: Callable[[], Any]) -> float:
-            return statistics.median(seconds(reader) for _ in range(9))
-
-        def pair_step() -> float:
-            stamps = [time.perf_counter() for _ in self.vm.stream(self.programs["pair"], **GREEDY)]
-            return float(np.median(np.diff(stamps)))
-
-        read = partial(median_seconds, min(readers, key=median_seconds))
-        times = in_turn({"step": pair_step, "read": read}, self.rounds)
-        print_ratio("a pair step / the quickest read of the weights", times, "step", "read")
-        shares = [self._share_outside_the_backend() for _ in range(3)]
+        for label, vm in ("as stored", self.vm), ("int8", self.int8):
+            layers = [m for m in vm.backend._model.modules() if isinstance(m, KernelLinear)]
+            read = _quickest_read(sum(layer.matrix.panels.nbytes for layer in layers))
+            steps = {n: partial(_step_seconds, vm, self.programs[n]) for n in ("pair", "seven")}
+            times = in_turn({**steps, "read": read}, self.rounds)
+            for name in steps:
+                print_ratio(f"a {name} step / a read of the weights, {label}", times, name, "read")
+        shares = [self._share_outside_the_backend() for _ in range(self.rounds)]
         print(
             f"seven, sampled: the VM and the sampler take {statistics.median(shares):.1%} of a step"
         )
@@ -148,7 +138,7 @@ class Bench:
             return result
 
         with mock.patch.object(self.vm.backend, "logits", timed):
-            pieces = self.vm.stream(self.programs["seven"], max_tokens=TOKENS, speculate=False)
+            pieces = self.vm.stream(self.programs["seven"], max_tokens=16, speculate=False)
             stamps = [time.perf_counter() for _ in pieces]
         return 1 - sum(inside[1:]) / (stamps[-1] - stamps[0])
 
@@ -183,6 +173,24 @@ class Bench:
             for side in "transformers", "boolang", "int8":
                 sizes = pool.submit(_peaks, self.name, work, side).result()
                 print(f"{side}, MiB:", *(f"{name} {size:,.0f}" for name, size in sizes.items()))
+
+
+def _quickest_read(size: int) -> Callable[[], float]:
+    """Times a read of this many bytes, by whichever of torch and the kernel is the quicker."""
+    weights = torch.from_numpy(np.ones((size // 4096, 1024), np.float32))  # in huge pages
+    matrix = Matrix(native.kernel(), weights, torch.float32, Arena())
+    ones = torch.ones(1024)
+    readers = [weights.sum, partial(torch.mv, weights, ones), partial(matrix.multiply, ones)]
+
+    def median_seconds(reader: Callable[[], Any]) -> float:
+        return statistics.median(seconds(reader) for _ in range(5))
+
+    return partial(median_seconds, min(readers, key=median_seconds))
+
+
+def _step_seconds(vm: boolang.VM, program: boolang.Program) -> float:
+    stamps = [time.perf_counter() for _ in vm.stream(program, **GREEDY | {"max_tokens": 16})]
+    return float(np.median(np.diff(stamps)))
 
 
 @cache

@@ -53,17 +53,22 @@ def _second_question(model: str, rounds: int) -> None:
     print_ratio("first token, 800 tokens: first / second question", times, "first", "second")
 
 
-@click.command(help=__doc__)
-@click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--rounds", default=3, show_default=True)
-def main(model: str, rounds: int) -> None:
+def _compiling(rounds: int) -> None:
     for label, source in SOURCES.items():
         times = [seconds(partial(boolang.compile, source)) for _ in range(rounds)]
         print(f"compiling {label}: {statistics.median(times):.3f} s")
     disasm = ["-m", "boolang", "disasm", "-e", WORKLOADS["seven"]]
     print(f"disasm: {statistics.median(_to_first_byte(*disasm) for _ in range(9)):.3f} s")
-    _second_question(model, rounds)
 
+
+@click.command(help=__doc__)
+@click.option("--model", default=DEFAULT_MODEL, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--start-only", is_flag=True, help="Leave out compiling and the second question.")
+def main(model: str, rounds: int, start_only: bool) -> None:
+    if not start_only:
+        _compiling(rounds)
+        _second_question(model, rounds)
     run = ["-m", "boolang", "run", "-m", model, "--device", "cpu", "--greedy", "-e"]
     contenders = {
         "run": partial(_to_first_byte, *run, WORKLOADS["pair"]),
