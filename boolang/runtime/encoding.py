@@ -121,7 +121,7 @@ class Encoder:
         _, opener, rest = rendering.escaped.rpartition(markers.opener)
         if opener and set(self._markers.findall(rest)) <= set(markers.spellings):
             return opener + rest
-        is_closed = rest.rstrip().endswith(markers.closer) and not markers.label_end
+        is_closed = rest.rstrip().endswith(markers.closer) and not markers.header_ends
         return markers.opener + markers.closer if is_closed else ""  # a template turned it off
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from .generation import GenerationJob
 from .judges import JudgeFunction
 from .model import Model
 from .prompt import Prompt
+from .reasoning import unknown_markers
 from .scheduler import SharedScheduler
 from .scoring import Continuations, DistributionJob, EchoJob, Scoring, ScoringJob, check_token_ids
 
@@ -44,6 +46,8 @@ class Engine:
         """`settings` are the device, the dtype and the like, for whatever is loaded by name."""
         self._main, self.bound, self._settings = Model(backend), dict(bound), settings
         self.source = source
+        if warning := unknown_markers(backend.tokenizer):
+            warnings.warn(warning, stacklevel=3)
         self._models = dict.fromkeys([_identity(source), _identity(backend)], self._main)
         self._judges: dict[object, JudgeFunction] = {}
         self._loading = threading.RLock()

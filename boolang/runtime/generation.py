@@ -20,7 +20,7 @@ from .model import Model, Query
 from .operators import Register
 from .policy import NoTokenLeft, Policy
 from .prompt import Prompt, View, Views
-from .reasoning import ReasoningSplitter
+from .reasoning import THINK, ReasoningSplitter
 from .speculation import Speculator, can_speculate
 from .targets import Target, target_of
 from .tracer import Tracer
@@ -147,6 +147,7 @@ def _compiled(grammar: str, prompt: Prompt) -> "Constraint":
 
 def _transcript(prompt: Prompt) -> Transcript:
     tokenizer, markers = prompt.tokenizer, prompt.first.model.encoder.reasoning_markers
+    markers = markers or (THINK if prompt.starts_reply else None)
     splitter = ReasoningSplitter(markers, tokenizer, prompt.open_turn)
     stops = StopFilter(prompt.options.stop, tokenizer.special_spellings)
     return Transcript(prompt.detokenizer(), splitter, stops)

@@ -37,7 +37,8 @@ class Transcript:
 
     @property
     def is_inside_character(self) -> bool:
-        return self._detokenizer.is_inside_character
+        """Whether the answer's next character may have begun in an earlier token."""
+        return self._detokenizer.is_inside_character or self.splitter.is_holding
 
     @property
     def is_holding(self) -> bool:

@@ -11,6 +11,10 @@ from .tokenizer_kinds import reciting_vm
 
 THINK = ["<think>", "</think>"]
 HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+MUSE = ["<|start|>", "<|message|>", "<|eom|>"]
+SOLAR = ["<|begin|>", "<|think|>", "<|content|>", "<|end|>"]
+INKLING = ["<|message_model|>", "<|content_thinking|>", "<|content_text|>", "<|end_message|>"]
+KIMI = ["<|open|>", "<|sep|>", "<|close|>"]
 ASK = compile(r"\@user Hi")
 
 
@@ -42,11 +46,32 @@ def writing(text, *arguments):
             "<|message|>Yes <b>",
             [HARMONY, True],
         ),
+        ("<think>\nHm, é.\n</think>\n\nYes <b>", [[]]),  # Phi-4-mini-reasoning
+        (
+            " to=self<|message|>Hm, é.<|eom|><|start|>assistant to=user<|message|>Yes <b>",
+            [MUSE, True, "<|start|>assistant"],
+        ),
+        (
+            "<|think|>Hm, é.<|end|><|begin|>assistant<|content|>Yes <b>",
+            [SOLAR, True, "<|begin|>assistant"],
+        ),
+        (
+            "<|message_model|><|content_thinking|>Hm, é.<|end_message|><|message_model|>"
+            "<|content_text|>Yes <b><|end_message|>",
+            [INKLING, True],
+        ),
+        (
+            "Hm, é.<|close|>think<|sep|><|open|>response<|sep|>Yes <b><|close|>response<|sep|>"
+            "<|close|>message<|sep|>",
+            [KIMI, True, "<|open|>think<|sep|>"],
+        ),
+        ("Hm, é.</ifm|think_fast>Yes <b>", [[], False, "<ifm|think_fast>\n"]),
+        ("Hm, é.\n[BEGIN FINAL RESPONSE]\nYes <b>", [[], False, "Here are my reasoning steps:\n"]),
     ],
 )
 def test_reasoning_stands_apart(text, arguments):
     vm = writing(text, *arguments)
-    options = {"ban": "Hm", "stop": ",", "greedy": True}
+    options = {"ban": "Hm", "stop": ",", "greedy": True, "max_tokens": 200}
     (completion,) = vm.generate(ASK, **options)
     assert (completion.reasoning, completion.text) == ("Hm, é.", "Yes <b>")
     pieces = list(vm.stream(ASK, **options))
@@ -62,6 +87,10 @@ def test_reasoning_stands_apart(text, arguments):
         ("\nYes", [THINK, False, "</think>"], None, "Yes"),
         ("<think>Hm <", [THINK], "Hm <", ""),
         ("<|channel|>final<|message|>Yes", [HARMONY, True], None, "Yes"),
+        (" to=user<|message|>Yes", [MUSE, True, "<|start|>assistant"], None, "Yes"),
+        ("Yes<|close|>response<|sep|>", [KIMI, True, "<|open|>response<|sep|>"], None, "Yes"),
+        ("<|channel|>commentary to=python<|message|>1+1", [HARMONY, True], "1+1", ""),
+        ("<thin ice", [[]], None, "<thin ice"),
     ],
 )
 def test_a_sample_may_have_only_one_of_them(text, arguments, reasoning, answer):
@@ -74,6 +103,30 @@ def test_a_closing_marker_is_no_end_though_the_model_lists_it_as_one():
     vm = writing(text, HARMONY, True)
     vm.backend.eos_ids |= {vm.tokenizer.special_spellings["<|end|>"]}
     (completion,) = vm.generate(ASK, greedy=True)
+    assert (completion.reasoning, completion.text) == ("Hm", "Yes")
+
+
+def test_gpt_oss_commentary_is_part_of_the_answer():
+    parts = {"analysis": "Hm", "commentary": "One moment.", "final": "Yes"}
+    written = (f"<|channel|>{channel}<|message|>{text}" for channel, text in parts.items())
+    vm = writing("<|end|><|start|>assistant".join(written), HARMONY, True)
+    vm.backend.eos_ids |= {vm.tokenizer.special_spellings["<|end|>"]}
+    (completion,) = vm.generate(ASK, greedy=True, max_tokens=200)
+    assert (completion.reasoning, completion.text) == ("Hm", "One moment.\n\nYes")
+
+
+def test_a_ban_takes_back_what_could_have_been_an_opener():
+    (completion,) = writing("<th>", []).generate(ASK, ban_regex=["<"], greedy=True, max_tokens=5)
+    assert completion.token_ids[0] != ord("<")
+
+
+def test_unknown_markers_get_a_warning_unless_the_tokenizer_declares_them():
+    tokenizer = tokenizer_with([], False, "{% if enable_thinking %}{% endif %}")
+    script = tokenizer.encode("(Hm) Yes")
+    with pytest.warns(boolang.BoolangWarning, match="reasoning is not separated"):
+        reciting_vm(tokenizer, script)
+    tokenizer.wrapped.response_template = {"fields": {"thinking": {"open": "(", "close": ")"}}}
+    (completion,) = reciting_vm(tokenizer, script).generate(ASK, greedy=True)
     assert (completion.reasoning, completion.text) == ("Hm", "Yes")
 
 
