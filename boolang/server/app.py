@@ -4,7 +4,8 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -16,7 +17,7 @@ from ..vm import VM, engine_of
 from .access import Access, is_loopback
 from .api import api_routes
 from .catalogue import Catalogue
-from .connections import Connections
+from .connections import Connection, Connections
 from .guard import Guard
 from .limits import LAST_WORDS_SECONDS
 from .monitor import Monitor
@@ -48,13 +49,16 @@ class Server:
                 access,
                 self.loopback_only,
             ),
-            http=cast(Any, self._connections.protocol),
+            http="h11",
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
         )
+        config.load()
+        protocol: Any = partial(Connection, self._connections, config.http_protocol_class)
+        config.http_protocol_class = protocol
         self._http = _Http(config, self._set_deadlines)
 
     @property
