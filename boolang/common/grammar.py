@@ -64,10 +64,9 @@ def forced_texts(schema: Any) -> list[str]:
     return texts
 
 
-def json_rule(schema: Mapping[str, Any], is_strict: bool = True, is_compact: bool = False) -> str:
-    """A schema as the right side of a Lark rule. If not strict, it passes over what it must."""
-    spacing = _COMPACT if is_compact else _INDENTED
-    style = spacing | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+def json_rule(schema: Mapping[str, Any], is_compact: bool = False) -> str:
+    """A schema as the right side of a Lark rule."""
+    style = _COMPACT if is_compact else _INDENTED
     return f"%json {json.dumps({**schema, 'x-guidance': style})}"
 
 

@@ -46,10 +46,18 @@ class ChatTemplate:
         self._left_out = lru_cache(maxsize=64)(self._find_left_out)
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
-        """A last assistant message is continued; otherwise the assistant's turn is opened."""
+        """A last assistant message is continued; otherwise the assistant's turn is opened.
+
+        `tools` that are a text go into the system message, for a template that has no tools.
+        """
         if reserved := sorted(_RESERVED_ARGUMENTS.intersection(arguments)):
             raise OptionError(f"template-args cannot set {reserved[0]}")
         turns = [dict(message) for message in messages]
+        if isinstance(tools := arguments.get("tools"), str):
+            arguments = {name: value for name, value in arguments.items() if name != "tools"}
+            if turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": ""})
+            turns[0]["content"] = joined(turns[0]["content"], tools)
         if any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
             turns = _without_system_role(turns)
         last = turns[-1]
@@ -71,7 +79,9 @@ class ChatTemplate:
         if source := self._tokenizer.chat_template:
             if "tool_calls" not in source and any("tool_calls" in turn for turn in messages):
                 ignored.append("a message's tool calls")
-            ignored += [f"the argument {name}" for name in arguments if name not in source]
+            used = {"tools"} if isinstance(arguments.get("tools"), str) else set()
+            unused = (name for name in arguments if name not in source and name not in used)
+            ignored += [f"the argument {name}" for name in unused]
         return [BoolangWarning(f"the model's chat template leaves out {what}") for what in ignored]
 
     @cached_property

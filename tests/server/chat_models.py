@@ -7,7 +7,7 @@ import torch
 import boolang
 from boolang.backends.tokenizer import TransformersTokenizer
 
-from ..models import EOS, byte_tokenizer
+from ..models import CHAT_TEMPLATE, EOS, byte_tokenizer
 
 _TURNS = (
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -27,17 +27,26 @@ _CALLS = {
     "special": "[CALL]{{ f.name }}[ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}",
     "xml": (
         "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}"
-        "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"
-        "</function>\n</tool_call>"
+        "<parameter={{ k }}>\n{{ v | tojson if v is iterable and v is not string else v }}\n"
+        "</parameter>\n{% endfor %}</function>\n</tool_call>"
     ),
     "quoted": (
-        "[CALL]call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | dictsort %}{{ k }}:"
-        "{{ '[Q]' + v + '[Q]' if v is string else v }}{{ ',' if not loop.last }}{% endfor %}}[ID]"
+        "{% macro show(v) %}{% if v is string %}[Q]{{ v }}[Q]{% elif v is mapping %}{{ '{' }}"
+        "{% for k, x in v | dictsort %}{{ ',' if not loop.first }}{{ k }}:{{ show(x) }}"
+        "{% endfor %}}{% elif v is iterable %}[{% for x in v %}{{ ',' if not loop.first }}"
+        "{{ show(x) }}{% endfor %}]{% else %}{{ 'None' if v is none else v | tojson }}{% endif %}"
+        "{% endmacro %}[CALL]call:{{ f.name }}{{ show(f.arguments) }}[ID]"
     ),
     "python": "{{ f.name }}({% for k in f.arguments %}{{ k }}='{{ f.arguments[k] }}'{% endfor %})",
 }
 TEMPLATES = {name: _TURNS.replace("CALL", call) for name, call in _CALLS.items()} | {
     "described": _TURNS.replace("CALL", "").replace("Tools:", "Call in <tool_call> tags:"),
+    "fussy": "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
+    "{{ p.type + ' ' }}{% endfor %}{% endfor %}" + _TURNS.replace("CALL", _CALLS["tags"]),
+    "cdata": _TURNS.replace("CALL", _CALLS["xml"]).replace(
+        "else v }}", "else '<![CDATA[' ~ v ~ ']]>' if '<' in v | string else v }}"
+    ),
+    "plain": CHAT_TEMPLATE,
     "thinking": _TURNS.replace("CALL", _CALLS["tags"])
     + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}",
 }
@@ -49,7 +58,9 @@ class ChatBackend(boolang.Backend):
     def __init__(self, family):
         wrapped = byte_tokenizer()
         wrapped.add_tokens(["<tool_call>", "</tool_call>"])
-        wrapped.add_tokens(["[CALL]", "[ID]", "[ARGS]", "[Q]"], special_tokens=True)
+        wrapped.add_tokens(
+            ["[CALL]", "[ID]", "[ARGS]", "[Q]", "<|python_tag|>"], special_tokens=True
+        )
         wrapped.add_tokens(["<think>", "</think>"] if family == "thinking" else [])
         wrapped.chat_template = TEMPLATES[family]
         super().__init__(TransformersTokenizer(wrapped))

@@ -83,8 +83,8 @@ def letters_vm(function=letters, **settings):
 
 
 @contextmanager
-def listening(vm, files=None, api_key=None, hosts=(), origins=(), **limits):
-    """The VM, as the model `toy`, and the sources in `files` under their names. It is not run."""
+def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", **limits):
+    """The VM, as the model `name`, and the sources in `files` under their names. It is not run."""
     programs = {
         name: boolang.compile(source) if isinstance(source, str) else source
         for name, source in (files or {}).items()
@@ -92,7 +92,7 @@ def listening(vm, files=None, api_key=None, hosts=(), origins=(), **limits):
     aliases = load_aliases(vm, vm._engine.bound, programs.values())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(listener.getsockname()[1], vm.backend)
-        catalogue = Catalogue("toy", programs, Limits(**limits), aliases)
+        catalogue = Catalogue(name, programs, Limits(**limits), aliases)
         site.server = Server(vm, catalogue, listener, Access.of(api_key, hosts, origins))
         yield site
 

@@ -150,7 +150,11 @@ def test_a_failure_in_mid_stream():
         ({"input": [{"content": "a"}]}, "input[0].role", "required"),
         ({"input": []}, "input", "empty"),
         ({"max_output_tokens": 10**6}, "max_output_tokens", "limit"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format", ""),
+        (
+            {"text": {"format": {"type": "json_schema", "schema": {"type": 1}, "strict": True}}},
+            "text.format",
+            "type at #",
+        ),
     ],
 )
 def test_refusals(site, fields, param, words):

@@ -168,23 +168,96 @@ def test_with_a_response_format_the_reply_is_a_call_or_json(sites):
     assert gist(ask(sites("tags"), _TAGGED, response_format=wanted)[0])[1] == [("weather", PARIS)]
 
 
-def test_a_bare_null_is_null_where_the_schema_has_it(sites):
-    script = WRITTEN["xml"].replace("days>\n2", "note>\nnull").replace(PARIS["city"], "null")
-    assert gist(ask(sites("xml"), script)[0])[1] == [("weather", {"city": "null", "note": None})]
+UNENFORCEABLE = [
+    ("pattern", {"type": "string", "pattern": r"^(?!\.)[\w.]+$"}),
+    ("pattern", {"type": "string", "pattern": r"\bx"}),
+    ("pattern", {"type": "string", "pattern": "^[^[]+$"}),
+    ("minimum", {"type": "integer", "minimum": -(2**63), "maximum": 2**63}),
+    ("uniqueItems", {"type": "array", "uniqueItems": True}),
+    ("format", {"type": "string", "format": "colour"}),
+    ("$ref", {"$ref": "#/no"}),
+    ("oneOf", {"oneOf": [{"type": "number"}, {"type": "integer"}]}),
+]
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_if_strict(sites):
-    loose = tool("now", properties={"zones": {"type": "array", "uniqueItems": True}})
-    script = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-    assert gist(ask(sites("tags"), script, tools=[loose])[0])[1] == [("now", {})]
-    loose["function"]["strict"] = True
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        ask(sites("tags"), tools=[loose])
+@pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE)
+@pytest.mark.parametrize("field", ["tools", "response_format"])
+def test_what_cannot_be_enforced_is_named_and_refused_only_if_strict(
+    sites, caplog, field, keyword, schema
+):
+    key = f"k{UNENFORCEABLE.index((keyword, schema))}"  # the log has each warning once
+
+    def call(strict):
+        named = {"name": "a", "strict": strict}
+        given = {"type": "object", "properties": {key: schema}}
+        fields = {
+            "tools": [NOW, {"type": "function", "function": named | {"parameters": given}}],
+            "response_format": {"type": "json_schema", "json_schema": named | {"schema": given}},
+        }
+        body = {"messages": QUESTION, "max_tokens": 1, field: fields[field]}
+        return sites("tags").call("/v1/chat/completions", body)
+
+    place = f"{keyword} at #/properties/{key}"
+    for status, reply in (call(strict=False), call(strict=False)):
+        assert (status, reply["warnings"][0].partition("not enforced: ")[2]) == (200, place)
+    assert caplog.text.count(place) == 1
+    status, reply = call(strict=True)
+    assert (status, reply["error"]["param"]) == (400, field)
+    assert f"{place} cannot be enforced" in reply["error"]["message"]
 
 
-def test_reasoning_comes_before_a_forced_call(sites):
-    (choice,) = ask(sites("thinking"), f"<think>Hm.</think>\n\n{_TAGGED}", tool_choice="required")
-    assert (choice.message.reasoning_content, gist(choice)[1]) == ("Hm.", [("weather", PARIS)])
+@pytest.mark.parametrize("thought", ["Hm.", "I will write <tool_call>, then </tool_call>."])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_reasoning_comes_before_a_call(sites, thought, mode):
+    (choice,) = ask(sites("thinking"), f"<think>{thought}</think>\n\n{_TAGGED}", tool_choice=mode)
+    assert choice.message.reasoning_content == thought
+    assert gist(choice) == ("", [("weather", PARIS)], "tool_calls")
+
+
+_ANY_OBJECT = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}, _ANY_OBJECT])
+@pytest.mark.parametrize(
+    "head",
+    [
+        '<|python_tag|>{"name": "now", "parameters": ',
+        '{"type": "function", "name": "now", "parameters": ',
+        '{"name":"now","parameters":',
+    ],
+)
+def test_the_ways_in_which_llama_opens_a_call(sites, head, fields):
+    (choice,) = ask(sites("bare"), head + "{}}", **fields)
+    assert gist(choice) == ("", [("now", {})], "tool_calls")
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "none"}, _ANY_OBJECT])
+@pytest.mark.parametrize("text", ['{"name": "Alice"}', '{"name": "now", "age": 3}', '{"nam": 1}'])
+def test_json_that_is_no_bare_call_is_an_answer(sites, text, fields):
+    assert gist(ask(sites("bare"), text, **fields)[0]) == (text, [], "stop")
+
+
+def test_a_schema_that_the_template_fails_on_reaches_it_flat(sites):
+    assert gist(ask(sites("fussy"), _TAGGED)[0])[1] == [("weather", PARIS)]
+    note = {"type": "string", "description": '{"type": ["string", "null"]}'}
+    assert f'"note": {json.dumps(note)}' in sites("fussy").backend.prompt
+
+
+def test_smollm2_is_told_of_its_tools_in_the_system_message():
+    call = f'{{"name": "weather", "arguments": {_JSON}}}'
+    script = f"<tool_call>[{call}, {call}]</tool_call>"
+    messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    with serving(chat_vm("plain"), name="smollm2-1.7b-instruct.gguf") as site:
+        (choice,) = ask(site, script, messages, model=None)
+        assert gist(choice) == ("", [("weather", PARIS)] * 2, "tool_calls")
+        result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "4"}
+        messages += [choice.message.to_dict(), result]
+        site.backend.script = "Yes."
+        body = {"messages": messages, "tools": [WEATHER], "negative_system_prompt": "Go on."}
+        assert "warnings" not in site.call("/v1/chat/completions", body)[1]
+    assert site.backend.prompt.startswith("<|im_start|>system\nBe brief.\n\nYou can call")
+    assert '"name": "weather", "description"' in site.backend.prompt
+    assert f"{script}<|im_end|>\n<|im_start|>tool\n4\n\nUse this result" in site.backend.prompt
 
 
 @pytest.mark.parametrize(
@@ -193,8 +266,6 @@ def test_reasoning_comes_before_a_forced_call(sites):
         ("python", {}, "tools", "a form that the server cannot enforce"),
         ("tags", {"tools": [NOW, NOW]}, "tools", "same name"),
         ("tags", {"tools": [tool("a b")]}, "tools[0].function.name", "pattern"),
-        ("xml", {"tools": [tool("f", properties=7)]}, "tools", "the parameters of f"),
-        ("quoted", {"tools": [tool("f", **{"$ref": "#/no"})]}, "tools", "the parameters of f"),
         ("tags", {"tools": [], "tool_choice": "required"}, "tool_choice", "no tools"),
         ("tags", {"tool_choice": {"type": "function", "name": "x"}}, "tool_choice", "are now"),
         ("tags", {"regex": "a"}, "tools", "not with choices or a regex"),

@@ -3,18 +3,20 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from ...common.display import listed
-from ...common.errors import BoolangError
+from ...common.errors import BoolangError, BoolangWarning
 from ...common.limits import MAX_WEIGHT
 from ...common.options import CONSTRAINTS, SERVED_OPTIONS, flag_name
 from ..fields import Fields, OptionFields, ParamValues, Table
 from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS
 from ..messages import Messages
-from ..refusals import Refusal
+from ..refusals import Refusal, blaming
+from ..schemas import enforceable
 from .tool_fields import ChatTool, ChoiceField, Function, ToolChoice, as_choice
 
 _LENGTHS = ("max_completion_tokens", "max_output_tokens")
@@ -30,10 +32,14 @@ class StreamOptions(Fields):
 
 
 class NamedSchema(Fields):
-    labels = ("description", "strict")  # every schema is enforced
+    labels = ("description",)
 
     name: str = ""
+    strict: bool = False
     definition: Table = Field(default={}, alias="schema")
+
+
+ANY_OBJECT = NamedSchema(schema={"type": "object"})
 
 
 class ResponseFormat(Fields):
@@ -41,13 +47,13 @@ class ResponseFormat(Fields):
     json_schema: NamedSchema | None = None
 
     @property
-    def wanted_schema(self) -> Table | None:
+    def wanted_schema(self) -> NamedSchema | None:
         if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
+            return ANY_OBJECT if self.type == "json_object" else None
         if self.json_schema is None:
             name = "response_format.json_schema"
             raise Refusal(f"{name} is required", name)
-        return self.json_schema.definition
+        return self.json_schema
 
 
 class GenerationBody(OptionFields):
@@ -112,9 +118,9 @@ class GenerationBody(OptionFields):
         if "temperature" in options:
             options.setdefault("greedy", False)  # or a header's `greedy` would silence it
         given = [name for name in CONSTRAINTS if name in options]
-        if (schema := self.wanted_schema) is not None:
+        if self.wanted_schema is not None:
             given.append(self.format_field)
-            options["json_schema"] = schema
+            options["json_schema"] = self.answer_schema[0]
         if len(given) > 1:
             raise Refusal(f"give one constraint at a time, not {listed(given)}", given[-1])
         return options
@@ -141,8 +147,16 @@ class GenerationBody(OptionFields):
         return "chat_template_kwargs" if option == "template_args" else option
 
     @property
-    def wanted_schema(self) -> Table | None:
+    def wanted_schema(self) -> NamedSchema | None:
         return self.response_format.wanted_schema if self.response_format else None
+
+    @cached_property
+    def answer_schema(self) -> tuple[Table | None, list[BoolangWarning]]:
+        """As much of the wanted schema as can be enforced, and a warning of the rest."""
+        if (wanted := self.wanted_schema) is None:
+            return None, []
+        with blaming(self.format_field):
+            return enforceable(wanted.definition, wanted.strict, self.format_field)
 
     @property
     def top_count(self) -> int | None:

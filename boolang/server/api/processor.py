@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from fastapi.concurrency import run_in_threadpool
@@ -16,7 +17,7 @@ from ...common.options import Options, resolve_options
 from ...vm import VM, GenerationJob, engine_of
 from ..catalogue import Catalogue, ServedModel
 from ..limits import check
-from ..refusals import Refusal, blaming
+from ..refusals import Refusal, blaming, log
 from ..streams import RequestStream, warnings_of
 from ..tools.calling import Calling
 from .bodies import CompletionBody, ConversationBody, GenerationBody
@@ -31,7 +32,9 @@ class Processor:
     def __init__(self, catalogue: Catalogue, vm: VM, can_chat: bool) -> None:
         self._catalogue, self._limits = catalogue, catalogue.limits
         self._tokenizer, self._reads_prompt_apart = vm.tokenizer, vm.backend.encoder_decoder
-        self._vm, self._tool_use, self._can_chat = vm, ToolUse(vm), can_chat
+        self._vm, self._tool_use, self._can_chat = vm, ToolUse(vm, catalogue.model), can_chat
+        # An agent sends the same tools at every turn.
+        self._log_once = lru_cache(maxsize=1024)(partial(log.warning, "%s"))
 
     async def start(self, body: GenerationBody, stream: RequestStream) -> Output:
         served = self._catalogue.find(body.model)
@@ -74,17 +77,20 @@ class Processor:
         options = resolve_options(program.header.options, given)
         calling = grammar = None
         forced: list[str] = []
+        passed_over = [*body.answer_schema[1]]
         if isinstance(body, ConversationBody):
             with blaming("tools"):
                 calling = self._tool_use.calling(body, options)
             if calling:
                 grammar_of(options)  # a bad schema for the answer is not the tools' fault
                 with blaming("tools"):
-                    grammar, forced = calling.grammar()
-                tools = [function.for_template() for function in body.functions]
+                    grammar, forced, unenforced = calling.grammar()
+                tools = self._tool_use.for_template(body.functions, calling.syntax)
                 arguments = {**(options.template_args or {}), "tools": tools}
                 options = replace(options, template_args=arguments)
-                warnings += calling.warnings()
+                passed_over += unenforced
+        for warning in passed_over:
+            self._log_once(warning.message)
         requests = [
             replace(
                 request,
@@ -94,7 +100,7 @@ class Processor:
                 logprobs=body.top_count,
                 grammar=grammar,
                 forced_texts=forced,
-                warnings=[*request.warnings, *warnings],
+                warnings=[*request.warnings, *warnings, *passed_over],
             )
             for request in requests
         ]

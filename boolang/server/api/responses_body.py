@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..fields import Fields, Table, Texts
+from ..fields import Fields, Texts
 from ..limits import MAX_MESSAGES, MAX_TOOLS
 from ..messages import CalledFunction, Message, Parts, PastCall
 from ..refusals import Refusal
-from .bodies import ConversationBody, Effort, NamedSchema
+from .bodies import ANY_OBJECT, ConversationBody, Effort, NamedSchema
 from .tool_fields import ChoiceField, Function, ResponsesTool, ToolChoice, as_choice
 
 _STATELESS = "the server keeps nothing between requests: send the whole conversation as input"
@@ -107,9 +107,9 @@ class ResponsesBody(ConversationBody):
         return self.reasoning.effort or self.reasoning_effort
 
     @property
-    def wanted_schema(self) -> Table | None:
+    def wanted_schema(self) -> NamedSchema | None:
         wanted = self.text.format
-        schemas = {"json_object": {"type": "object"}, "json_schema": wanted.definition}
+        schemas = {"json_object": ANY_OBJECT, "json_schema": wanted}
         return schemas.get(wanted.type, super().wanted_schema)
 
     @property

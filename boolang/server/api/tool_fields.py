@@ -1,13 +1,17 @@
 """`tools` and `tool_choice`. The chat route nests what /v1/responses gives flat."""
 
+import json
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from ...common.errors import BoolangWarning
 from ..fields import Fields, Table
 from ..limits import MAX_TOOLS
 from ..refusals import Refusal
-from ..tools.notations import Tool
+from ..schemas import Schema, enforceable
+from ..tools.lark import Lark
+from ..tools.notations import Notation, Tool
 
 Mode = Literal["none", "auto", "required"]
 
@@ -27,16 +31,32 @@ class Function(Fields):
     parameters: Table = {}
     strict: bool = False
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, is_flat: bool = False) -> dict[str, Any]:
+        """With `is_flat`, each argument has one type, and its schema as its description."""
         parameters = {**_NO_PARAMETERS, **self.parameters}
+        if is_flat:
+            given, required = parameters["properties"], parameters.get("required")
+            flat = {key: _flat(given[key]) for key in given} if isinstance(given, dict) else {}
+            needed = [key for key in flat if isinstance(required, list) and key in required]
+            parameters = {"type": "object", "properties": flat, "required": needed}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
-    def for_grammar(self) -> Tool:
-        """A function takes no argument that it does not name, unless it says that it does."""
-        schema = {"type": "object", **(self.parameters or _NO_PARAMETERS)}
-        closed = {"additionalProperties": False} if "properties" in schema else {}
-        return Tool(self.name, {**closed, **schema}, self.strict)
+    def for_grammar(self, notation: Notation) -> tuple[Tool, list[BoolangWarning]]:
+        def grammar(schema: Schema) -> str:
+            lark = Lark({})
+            return lark.finish(notation.grammar(lark, Tool(self.name, schema)))
+
+        given, label = self.parameters or _NO_PARAMETERS, f"the parameters of {self.name}"
+        parameters, warnings = enforceable(given, self.strict, label, grammar)
+        return Tool(self.name, parameters), warnings
+
+
+def _flat(schema: Schema) -> Schema:
+    given = schema.get("type") if isinstance(schema, dict) else None
+    first = given[0] if isinstance(given, list) and given else given
+    description = json.dumps(schema, ensure_ascii=False)
+    return {"type": first if isinstance(first, str) else "string", "description": description}
 
 
 class ChatTool(Fields):

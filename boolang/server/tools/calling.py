@@ -1,16 +1,18 @@
 """One request's tools: the grammar that holds the reply to them, and the reply read into calls."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...common.errors import BoolangWarning, OptionError
-from ...common.grammar import checked_grammar, forced_texts, json_rule
+from ...common.errors import BoolangWarning
+from ...common.grammar import forced_texts
 from ...vm import Piece
-from .lark import Lark, Schema, quoted
-from .notations import JsonNotation, Tool
-from .syntax import CallSyntax
+from ..schemas import Schema
+from .lark import Lark, quoted
+from .notations import Tool
+from .syntax import BARE_INDENT, CallSyntax
 
 
 class ToolCall(NamedTuple):
@@ -27,55 +29,64 @@ class Calling:
     mode: Literal["none", "auto", "required"]
     is_parallel: bool
     answer_schema: Schema | None = None
+    passed_over: Sequence[BoolangWarning] = ()
+    """What `enforceable` took out of the tools' parameters."""
 
-    def grammar(self) -> tuple[str, list[str]]:
-        """The grammar, and the names and the markup that it makes the model write."""
-        lark = Lark(self.syntax.tokens)
+    def grammar(self) -> tuple[str, list[str], list[BoolangWarning]]:
+        """The grammar, the names and markup that it forces, and what it does not enforce."""
+        lark, syntax = Lark(self.syntax.tokens), self.syntax
         grammar = self._grammar(lark)
         keys = (text for tool in self.tools for text in forced_texts(tool.parameters))
         names = (tool.name for tool in self.tools)
-        return grammar, list(dict.fromkeys([*lark.texts, self.syntax.marker, *names, *keys]))
+        # Up to its arguments, a bare call could still be an answer.
+        heads = (syntax.opening + t.name + syntax.after_name for t in self.tools if syntax.is_bare)
+        forced = [*lark.texts, syntax.marker, *names, *heads, *keys]
+        warnings = [*self.passed_over]
+        if lark.ignored:
+            message = "this model does not write arguments as JSON, so these are not enforced"
+            warnings.append(BoolangWarning(f"{message}: {', '.join(sorted(lark.ignored))}"))
+        return grammar, list(dict.fromkeys(forced)), warnings
 
     def _grammar(self, lark: Lark) -> str:
         syntax = self.syntax
         if self.answer_schema is not None:
-            answer = lark.json(self.answer_schema, is_strict=True)
+            answer = lark.json(self.answer_schema)
+        elif syntax.is_bare:
+            answer = lark.not_starting("|".join(map(self._bare_head, self.tools)))
         else:
-            answer = (lark.not_starting if syntax.is_bare else lark.without)(syntax.marker)
+            answer = lark.without(syntax.marker)
         if self.mode == "none":
             return lark.finish(answer)
-        call = lark.rule(*(self._call(lark, tool) for tool in self.tools))
+        arguments = [(tool, syntax.notation.grammar(lark, tool)) for tool in self.tools]
+        after_name = lark.text(syntax.after_name)
+        call = lark.rule(*(f"{quoted(tool.name)} {after_name} {rule}" for tool, rule in arguments))
+        if syntax.is_bare:
+            bare = lark.rule(*(f"{self._bare_rule(lark, tool)} {rule}" for tool, rule in arguments))
+            first = f"({lark.text(syntax.tag)})? {bare}"
+        elif self.follows_prose:
+            rest = lark.text(syntax.opening.removeprefix(syntax.marker))
+            first = f"{lark.through(syntax.marker)} {rest} {call}"
+        else:
+            first = f"{lark.text(syntax.opening)} {call}"
         has_more = self.is_parallel and syntax.between is not None
         more = f"({lark.text(syntax.between or '')} {call})*" if has_more else ""
-        calls = f"{call} {more} {lark.text(syntax.closing)}"
-        if self.follows_prose:
-            rest = lark.text(syntax.opening.removeprefix(syntax.marker))
-            calls = f"{lark.through(syntax.marker)} {rest} {calls}"
-        else:
-            calls = f"{lark.text(syntax.opening)} {calls}"
+        calls = f"{first} {more} {lark.text(syntax.closing)}"
         return lark.finish(calls if self.mode == "required" else f"{answer} | {calls}")
-
-    def warnings(self) -> list[BoolangWarning]:
-        is_json = isinstance(self.syntax.notation, JsonNotation)
-        if is_json or not any(tool.is_strict for tool in self.tools):
-            return []
-        message = (
-            "this model does not write arguments as JSON, so strict holds their names, types and "
-            "enums, but not patterns or lengths"
-        )
-        return [BoolangWarning(message)]
 
     @property
     def follows_prose(self) -> bool:
         return self.mode == "auto" and self.answer_schema is None and not self.syntax.is_bare
 
-    def _call(self, lark: Lark, tool: Tool) -> str:
-        try:
-            checked_grammar(f"start: {json_rule(tool.parameters, tool.is_strict)}", "its schema")
-        except OptionError as error:
-            raise OptionError(f"the parameters of {tool.name}: {error.message}") from None
-        name = f"{quoted(tool.name)} {lark.text(self.syntax.after_name)}"
-        return f"{name} {self.syntax.notation.grammar(lark, tool)}"
+    def _bare_head(self, tool: Tool) -> str:
+        heads = self.syntax.bare_heads(re.escape(tool.name))
+        return f"{BARE_INDENT}({'|'.join(map(''.join, heads))})"
+
+    def _bare_rule(self, lark: Lark, tool: Tool) -> str:
+        """The lexer never goes back, so a head is cut into lexemes where the answer would be."""
+        if self.answer_schema is None:
+            return f"/{self._bare_head(tool)}/"
+        heads = self.syntax.bare_heads(re.escape(tool.name))
+        return lark.rule(*(" ".join(f"/{token}/" for token in head) for head in heads))
 
 
 class CallReader:
@@ -84,29 +95,25 @@ class CallReader:
     def __init__(self, calling: Calling) -> None:
         self._calling = calling
         syntax = calling.syntax
-        self._spellings = {token: spelling for spelling, token in syntax.tokens.items()}
-        self._marker = syntax.marker
+        self._spellings: dict[int | None, str] = {i: text for text, i in syntax.tokens.items()}
+        self._start = syntax.start(calling.tools)
         self._may_call = calling.mode != "none"
         self._is_calling = False
         self._held = ""
 
     def push(self, piece: Piece) -> str:
-        spelling = self._spellings.get(piece.token_id, "") if piece.token_id is not None else ""
+        """A special token has no text in a piece, so its spelling is put back."""
+        spelling = "" if piece._is_reasoning else self._spellings.get(piece.token_id, "")
         self._held += piece if piece.endswith(spelling) else piece + spelling
         if self._is_calling:
             return ""
-        text, marker = self._held, self._marker
-        start = len(text)
-        if self._may_call and self._calling.follows_prose:
-            tails = range(max(0, len(text) - len(marker)), len(text))
-            start = next((i for i in tails if marker.startswith(text[i:])), start)
-            start = text.index(marker) if marker in text else start
-            start = len(text[:start].rstrip())  # the space before a call is the template's
-        elif self._may_call:
-            self._may_call = marker.startswith(text.lstrip()[: len(marker)])
-            start = 0 if self._may_call else start
+        follows_prose, text = self._calling.follows_prose, self._held
+        find = self._start.search if follows_prose else self._start.match
+        match = find(text, partial=True) if self._may_call else None
+        self._may_call &= follows_prose or match is not None
+        self._is_calling = match is not None and not match.partial
+        start = match.start() if match else len(text)
         self._held = text[start:]
-        self._is_calling = self._may_call and self._held.lstrip().startswith(marker)
         return text[:start]
 
     def finish(self) -> tuple[str, list[ToolCall]]:

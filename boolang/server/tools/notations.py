@@ -2,24 +2,41 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .lark import Lark, Schema, quoted
+from ...common.errors import OptionError
+from ...common.grammar import forced_texts
+from ..schemas import Schema, standalone
+from .kinds import Kind, Kinds, allows
+from .lark import Lark, Marks, quoted
 
 _DECODER = json.JSONDecoder()
+_BARE_KEY = r"[A-Za-z0-9_.$-]+"
+_JSON_KEY = r'"([^"\\\x00-\x1f]|\\["\\nrt])*"'  # one spelling each, so that none is named twice
+# Templates that print a value, and do not turn it into JSON, have taught their models these.
+_PYTHON = {"True": True, "False": False, "None": None}
+
+_FOR_TYPE = {
+    "string": {"pattern", "format", "minLength", "maxLength", "allOf"},
+    "array": {"prefixItems", "allOf"},
+    "object": {"patternProperties", "minProperties", "maxProperties", "allOf"},
+}
+"""The keywords that only llguidance's own grammar for JSON enforces."""
 
 
 class Tool(NamedTuple):
     name: str
     parameters: Schema
-    is_strict: bool = False
+    """As `enforceable` gives it."""
 
 
 @dataclass(frozen=True)
 class JsonNotation:
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        return lark.json(tool.parameters, tool.is_strict)
+        values = _JsonValues(lark, Kinds(tool.parameters))
+        return values.any_of(values.kinds.arguments)
 
     def read(self, text: str, start: int, tool: Tool) -> tuple[str, int]:
         """The arguments as JSON, and where they end. A ValueError means that they are cut off."""
@@ -37,48 +54,65 @@ class TaggedNotation:
     next: str
     last: str
     empty: str
+    has_cdata: bool = False
+    """Whether a string may be wrapped as in XML, as MiniCPM5's are."""
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        root = tool.parameters
-        pairs = [
-            (f"{quoted(key)} {lark.text(self.equals)} {self._value(lark, tool, schema)}", needed)
-            for key, schema, needed in _properties(root, root)
-        ]
-        return lark.members(pairs, self.first, self.next, self.last, self.empty)
+        values = _JsonValues(lark, Kinds(tool.parameters))
+        marks = Marks(*map(lark.text, (self.first, self.next, self.last, self.empty)))
 
-    def _value(self, lark: Lark, tool: Tool, schema: Schema) -> str:
-        root, close = tool.parameters, lark.text(self.close)
-        kinds = _alternatives(schema, root)
-        if not any(map(_may_be_text, kinds)):
-            shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{lark.json({**shared, **schema}, tool.is_strict)} {close}"
-        if all("enum" in kind for kind in kinds):
-            values = [value for kind in kinds for value in kind["enum"]]
-            words = (value if isinstance(value, str) else json.dumps(value) for value in values)
-            return lark.rule(*(f"{quoted(word)} {close}" for word in words))
-        return lark.through(self.close.lstrip())
+        def member(key: str, schema: Schema) -> str:
+            return f"{key} {lark.text(self.equals)} {self._value(values, schema)}"
+
+        kinds = values.kinds.arguments
+        return _choice(lark, (values.members(kind, member, marks, is_bare=True) for kind in kinds))
+
+    def _value(self, values: "_JsonValues", schema: Schema) -> str:
+        lark, kinds = values.lark, values.kinds.of(schema)
+        if texts := [kind for kind in kinds if kind["type"] == "string" and "enum" not in kind]:
+            lark.ignored.update(*map(_special_keywords, texts))
+            return lark.through(self.close.lstrip())
+        words = (
+            word
+            for kind in kinds
+            for value in kind.get("enum", ())
+            for word in ([quoted(value)] if isinstance(value, str) else _spellings(lark, value))
+        )
+        others = (values.one(kind) for kind in kinds if "enum" not in kind)
+        return f"{_choice(lark, [*words, *others])} {lark.text(self.close)}"
 
     def read(self, text: str, start: int, tool: Tool) -> tuple[str, int]:
-        root = tool.parameters
-        schemas = {key: schema for key, schema, _ in _properties(root, root)}
-        keys = "|".join(map(re.escape, schemas)) or "(?!)"
-        marker = self.close.lstrip()
+        kinds = Kinds(tool.parameters)
+        objects = kinds.arguments
+        keys = _any_key(key for kind in objects for key in kind.get("properties", ()))
         arguments: dict[str, Any] = {}
         before, end, position = self.first, self.empty, start
         while pair := re.compile(f"{re.escape(before)}({keys}){re.escape(self.equals)}").match(
             text, position
         ):
-            kinds = _alternatives(schemas[pair[1]], root)
-            if any(map(_may_be_text, kinds)):
-                position = text.index(marker, pair.end())
-                value = text[pair.end() : position].removesuffix(self.close.removesuffix(marker))
-                arguments[pair[1]] = _from_text(value, kinds)
-                position += len(marker)
-            else:
-                arguments[pair[1]], position = _DECODER.raw_decode(text, pair.end())
-                position = _past(self.close, text, position)
+            schemas = (kind.get("properties", {}).get(pair[1], _other(kind)) for kind in objects)
+            wanted = [kind for schema in schemas for kind in kinds.of(schema)]
+            arguments[pair[1]], position = self._read_value(text, pair.end(), wanted)
             before, end = self.next, self.last
         return json.dumps(arguments, ensure_ascii=False), _past(end, text, position)
+
+    def _read_value(self, text: str, start: int, kinds: list[Kind]) -> tuple[Any, int]:
+        """Text that spells a value of another type which the schema allows is that value."""
+        may_be_text = any(kind["type"] == "string" for kind in kinds)
+        try:
+            value, end = _read_literal(text, start)
+            if not may_be_text or (
+                not isinstance(value, str) and any(allows(kind, value) for kind in kinds)
+            ):
+                return value, _past(self.close, text, end)
+        except ValueError:
+            if not may_be_text:
+                raise
+        marker = self.close.lstrip()
+        end = text.index(marker, start)
+        value = text[start:end].removesuffix(self.close.removesuffix(marker))
+        wrapped = self.has_cdata and re.fullmatch(r"<!\[CDATA\[(.*)]]>", value, re.DOTALL)
+        return wrapped[1] if wrapped else value, end + len(marker)
 
 
 @dataclass(frozen=True)
@@ -88,110 +122,163 @@ class QuotedNotation:
     quote: str
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        rules: dict[int, str] = {}  # by the schema's identity, since one may refer to itself
-
-        def value(schema: Schema) -> str:
-            if id(schema) not in rules:
-                rules[id(schema)] = name = lark.name()
-                lark.rule(*map(one_kind, _alternatives(schema, tool.parameters)), name=name)
-            return rules[id(schema)]
-
-        def one_kind(schema: Schema) -> str:
-            quote = lark.text(self.quote)
-            if "enum" in schema:
-                words = (
-                    f"{quote} {quoted(v)} {quote}" if isinstance(v, str) else quoted(json.dumps(v))
-                    for v in schema["enum"]
-                )
-                return lark.rule(*words)
-            if schema.get("type") == "array":
-                item = value(schema.get("items", True))
-                return f'"[" ({item} ("," {item})*)? "]"'
-            if "properties" in schema:
-                listed = sorted(_properties(schema, tool.parameters))  # as the template does
-                pairs = [(f"{quoted(key + ':')} {value(s)}", needed) for key, s, needed in listed]
-                return lark.members(pairs, "{", ",", "}", "{}")
-            if schema.get("type") == "object":
-                pair = f"/\\w+:/ {value(schema.get('additionalProperties', True))}"
-                return f'"{{" ({pair} ("," {pair})*)? "}}"'
-            if _may_be_text(schema):
-                return f"{quote} {lark.through(self.quote)}"
-            return lark.json(schema, tool.is_strict)
-
-        return value(tool.parameters)
+        values = _QuotedValues(lark, Kinds(tool.parameters), self.quote)
+        return values.any_of(values.kinds.arguments)
 
     def read(self, text: str, start: int, tool: Tool) -> tuple[str, int]:
-        quote = re.escape(self.quote)
-        atoms = re.compile(rf"{quote}(.*?){quote}|(?<=[{{,])([^][{{}},:]+?):|.", re.DOTALL)
-        written, depth = [], 0
-        for atom in atoms.finditer(text, start):
-            string, key = atom.groups()
-            if key is not None and self.quote in key:  # a string that was never closed
-                break
-            if string is not None or key is not None:
-                written.append(quoted(string) if key is None else f"{quoted(key)}:")
-                continue
-            written.append(atom[0])
-            depth += (atom[0] in "{[") - (atom[0] in "}]")
-            if not depth:
-                return json.dumps(json.loads("".join(written)), ensure_ascii=False), atom.end()
-        raise ValueError("the arguments are cut off")
+        key = re.compile(f"({_any_key(forced_texts(tool.parameters))}): ?")
+        comma = re.compile(", ?")
+
+        def read(at: int) -> tuple[Any, int]:
+            if text.startswith(self.quote, at):
+                end = text.index(self.quote, at := at + len(self.quote))
+                return text[at:end], end + len(self.quote)
+            if not (closer := {"[": "]", "{": "}"}.get(text[at : at + 1])):
+                return _read_literal(text, at)
+            items: list[Any] = []
+            keys, at = [], at + 1
+            while not text.startswith(closer, at):
+                at = _matched(comma, text, at).end() if items else at
+                if closer == "}":
+                    keys.append((name := _matched(key, text, at))[1])
+                    at = name.end()
+                item, at = read(at)
+                items.append(item)
+            return (dict(zip(keys, items, strict=True)) if closer == "}" else items), at + 1
+
+        arguments, end = read(start)
+        return json.dumps(arguments, ensure_ascii=False), end
 
 
 Notation = JsonNotation | TaggedNotation | QuotedNotation
 
 
-def _past(expected: str, text: str, position: int) -> int:
-    if not text.startswith(expected, position):
+class _JsonValues:
+    """The grammar of JSON values. llguidance's own would hold keys to the schema's order."""
+
+    _is_bare = False
+
+    def __init__(self, lark: Lark, kinds: Kinds) -> None:
+        self.lark, self.kinds = lark, kinds
+        self._rules: dict[str, str] = {}  # named before they are made: a schema may hold itself
+
+    def of(self, schema: Schema) -> str:
+        if (key := json.dumps(schema)) not in self._rules:
+            self._rules[key] = name = self.lark.name()
+            self.lark.rule(self.any_of(self.kinds.of(schema)), name=name)
+        return self._rules[key]
+
+    def any_of(self, kinds: Iterable[Kind]) -> str:
+        return _choice(self.lark, map(self.one, kinds))
+
+    def one(self, kind: Kind) -> str:
+        has_parts = {"object": "properties", "array": "items"}.get(kind["type"]) in kind
+        if has_parts and "enum" not in kind and not _special_keywords(kind):
+            return self._container(kind)
+        return self.lark.json(standalone(kind, self.kinds.definitions))
+
+    def members(
+        self, kind: Kind, member: Callable[[str, Schema], str], marks: Marks, is_bare: bool
+    ) -> str:
+        """`member` gives the grammar of a key, which is already in Lark, with its value."""
+        lark, listed, required = self.lark, kind.get("properties", {}), kind.get("required", [])
+        lark.ignored.update(_special_keywords(kind))
+        keys = {key: key if is_bare else quoted(key) for key in listed}
+        rules = {
+            key: lark.rule(member(quoted(keys[key]), schema))
+            for key, schema in listed.items()
+            if key in required or self.kinds.of(schema)
+        }
+        other = None
+        if self.kinds.of(schema := _other(kind)):
+            pattern = _BARE_KEY if is_bare else _JSON_KEY
+            other = member(lark.other_than(pattern, keys.values()), schema)
+        needed = [rules.pop(key) for key in listed if key in required]
+        return lark.members(needed, [*rules.values()], other, marks)
+
+    def _container(self, kind: Kind) -> str:
+        if kind["type"] == "object":
+            marks = Marks('"{"', "/, ?/", '"}"', '"{" "}"')
+            return self.members(kind, self._member, marks, self._is_bare)
+        self.lark.ignored.update(_special_keywords(kind))
+        schema = True if "prefixItems" in kind else kind.get("items", True)
+        least, most = kind.get("minItems", 0), kind.get("maxItems")
+        if not least and (most == 0 or not self.kinds.of(schema)):
+            return '"[" "]"'
+        item, bound = self.of(schema), "" if most is None else most - 1
+        items = item if most == 1 else f"{item} (/, ?/ {item}){{{max(least - 1, 0)},{bound}}}"
+        return f'"[" ({items}){"" if least else "?"} "]"'
+
+    def _member(self, key: str, schema: Schema) -> str:
+        return f"{key} /: ?/ {self.of(schema)}"
+
+
+class _QuotedValues(_JsonValues):
+    _is_bare = True
+
+    def __init__(self, lark: Lark, kinds: Kinds, quote: str) -> None:
+        super().__init__(lark, kinds)
+        self._quote = quote
+
+    def one(self, kind: Kind) -> str:
+        if "enum" in kind:
+            return _choice(self.lark, map(self._constant, kind["enum"]))
+        if kind["type"] == "string":
+            self.lark.ignored.update(_special_keywords(kind))
+            return f"{self.lark.text(self._quote)} {self.lark.through(self._quote)}"
+        return self._container(kind) if kind["type"] in ("object", "array") else super().one(kind)
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, str):
+            quote = self.lark.text(self._quote)
+            return f"{quote} {quoted(value)} {quote}"
+        if isinstance(value, list):
+            return f'"[" {" /, ?/ ".join(map(self._constant, value))} "]"'
+        if isinstance(value, dict):
+            fixed = {key: {"const": each} for key, each in value.items()}
+            kind = {"properties": fixed, "required": [*value], "additionalProperties": False}
+            return self._container({"type": "object", **kind})
+        return _choice(self.lark, _spellings(self.lark, value))
+
+
+def _choice(lark: Lark, alternatives: Iterable[str]) -> str:
+    if not (distinct := dict.fromkeys(alternatives)):
+        raise OptionError("no value can meet it")
+    return lark.rule(*distinct)
+
+
+def _special_keywords(kind: Kind) -> set[str]:
+    return _FOR_TYPE.get(kind["type"], set()) & kind.keys()
+
+
+def _other(kind: Kind) -> Schema:
+    """The schema for the value of a key that an object does not list."""
+    return "patternProperties" in kind or kind.get("additionalProperties", True)
+
+
+def _spellings(lark: Lark, value: Any) -> list[str]:
+    python = [lark.text(word) for word, each in _PYTHON.items() if each is value]
+    return [quoted(json.dumps(value, ensure_ascii=False)), *python]
+
+
+def _any_key(listed: Iterable[str]) -> str:
+    return "|".join([*map(re.escape, sorted(set(listed), key=len, reverse=True)), _BARE_KEY])
+
+
+def _read_literal(text: str, start: int) -> tuple[Any, int]:
+    for word, value in _PYTHON.items():
+        if text.startswith(word, start):
+            return value, start + len(word)
+    value, end = _DECODER.raw_decode(text, start)
+    json.dumps(value, allow_nan=False)  # Python reads NaN, and 1e999 as infinity
+    return value, end
+
+
+def _matched(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
+    if not (match := pattern.match(text, position)):
         raise ValueError("the arguments are cut off")
-    return position + len(expected)
+    return match
 
 
-def _properties(schema: Schema, root: Schema) -> list[tuple[str, Schema, bool]]:
-    """Each one's key, its schema, and whether it is required."""
-    schema = _alternatives(schema, root)[0]
-    required = schema.get("required", ())
-    return [(key, own, key in required) for key, own in schema.get("properties", {}).items()]
-
-
-def _alternatives(schema: Schema, root: Schema) -> list[Schema]:
-    """The schema as a choice among schemas of one type each, with references followed."""
-    found: list[Schema] = []
-    unread, seen = [schema], set()
-    while unread:
-        schema = unread.pop()
-        if not isinstance(schema, dict):
-            found.append({})
-        elif id(schema) in seen:
-            continue
-        elif "$ref" in schema:
-            unread.append(_referred(schema["$ref"], root))
-        elif options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf", [])[:1]:
-            unread += reversed(options)
-        elif "const" in schema or schema.get("type") == "null":
-            found.append({"enum": [schema.get("const")]})
-        elif isinstance(schema.get("type"), list) and "enum" not in schema:
-            for kind in schema["type"]:
-                found.append({"enum": [None]} if kind == "null" else {**schema, "type": kind})
-        else:
-            found.append(schema)
-        seen.add(id(schema))
-    return found or [{}]
-
-
-def _referred(reference: str, root: Schema) -> Schema:
-    for key in reference.split("/")[1:]:
-        root = root.get(key, True) if isinstance(root, dict) else True
-    return root
-
-
-def _may_be_text(schema: Schema) -> bool:
-    if "enum" in schema:
-        return any(isinstance(value, str) for value in schema["enum"])
-    return schema.get("type", "object" if "properties" in schema else "string") == "string"
-
-
-def _from_text(text: str, kinds: list[Schema]) -> Any:
-    """Where a value need not be a string, a bare `null` or `7` that its schema lists is not one."""
-    listed = (value for kind in kinds for value in kind.get("enum", ()))
-    return next((v for v in listed if not isinstance(v, str) and json.dumps(v) == text), text)
+def _past(expected: str, text: str, position: int) -> int:
+    return _matched(re.compile(re.escape(expected)), text, position).end()

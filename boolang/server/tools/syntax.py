@@ -7,10 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import regex
+
 from ...common.errors import BoolangError, ModelError
 from ...vm import Tokenizer
 from .lark import CALL_ID, CALL_ID_PATTERN, split_at
 from .notations import JsonNotation, Notation, QuotedNotation, TaggedNotation, Tool
+
+BARE_INDENT = r"[ \n]{0,4}"
+"""The whitespace that may come before a bare call."""
 
 _QUESTION, _ANSWER = "probe_question", "probe_answer"
 _NAME, _KEY, _VALUE = "probe_tool", "probe_key", "probe_value"
@@ -25,6 +30,10 @@ _PARAMETERS = {
     "required": [],
 }
 _TOOL = {"name": _NAME, "description": "A tool.", "parameters": _PARAMETERS}
+
+# Llama 3's template writes neither, and the model often opens a call with one or both.
+_PYTHON_TAG = "<|python_tag|>"
+_TYPED = '{"type": "function", '
 
 
 class Call(NamedTuple):
@@ -45,12 +54,16 @@ class CallSyntax:
     tokens: Mapping[str, int]
     """The special and added tokens that it is written with."""
     template_writes_calls: bool = True
+    instructions: str = ""
+    """For the system message, where the template has no tools. TOOLS is the place of their list."""
+    after_result: str = ""
+    """For the end of a tool's result, where the model would otherwise repeat its call."""
+    tag: str = ""
+    """A token that may come before a bare call."""
 
     @property
     def marker(self) -> str:
-        """What tells a call from prose."""
-        if self.is_bare:
-            return self.opening
+        """What tells a call from prose, unless it is bare."""
         return split_at(self.opening, [CALL_ID, *self.tokens])[0].split()[0]
 
     @property
@@ -58,22 +71,44 @@ class CallSyntax:
         """Whether a call is just JSON, as Llama's is. It can then only be the whole reply."""
         return self.opening.startswith("{")
 
+    def bare_heads(self, name: str) -> list[list[str]]:
+        """The ways to write a bare call up to its arguments, as a regex for each JSON token.
+
+        `name` is a regex too. All of a head is needed to tell a call from an answer in JSON.
+        """
+        head = f"{self.opening}{_NAME}{self.after_name}"
+        return [
+            [
+                f"{token[0]} ?" if token[0] in ",:" else _pattern(token).replace(_NAME, name)
+                for token in re.findall(r'"[^"]*"|[,:] ?|.', text, re.DOTALL)
+            ]
+            for text in (head, _TYPED + head[1:])
+        ]
+
+    def start(self, tools: Sequence[Tool]) -> regex.Pattern[str]:
+        """Matches the start of the calls, with the whitespace before it."""
+        if not self.is_bare:
+            return regex.compile(rf"\s*{_pattern(self.marker)}")
+        heads = "|".join(map("".join, self.bare_heads(_names(tools))))
+        return regex.compile(rf"(?:{_pattern(self.tag)})?{BARE_INDENT}(?:{heads})")
+
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[list[Call], str]:
         """The whole calls in a text that starts with one, and the text that is left."""
         by_name = {tool.name: tool for tool in tools}
-        names = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
         calls: list[Call] = []
         before: str | None = self.opening
         position = 0
         while before is not None:
-            pattern = re.compile(f"{_pattern(before)}({names}){_pattern(self.after_name)}")
+            pattern = regex.compile(f"{_pattern(before)}{_names(tools)}{_pattern(self.after_name)}")
+            if self.is_bare and not calls:
+                pattern = self.start(tools)
             if not (head := pattern.match(text, position)):
                 break
             try:
-                arguments, position = self.notation.read(text, head.end(), by_name[head[1]])
-            except ValueError:
+                arguments, position = self.notation.read(text, head.end(), by_name[head["name"]])
+            except (ValueError, RecursionError):
                 break
-            calls.append(Call(head[1], arguments))
+            calls.append(Call(head["name"], arguments))
             before = self.between
         rest = text[position:]
         is_closed = calls and re.fullmatch(rf"{_pattern(self.closing)}\s*", rest)
@@ -96,20 +131,42 @@ _HERMES = CallSyntax(
 )
 
 
-def learn_syntax(tokenizer: Tokenizer, eos_ids: Collection[int]) -> CallSyntax:
+# SmolLM2-1.7B-Instruct was trained on this notation, which its model card gives. Its template has
+# no tools, and is the same as that of the smaller models, which were not: only the name tells.
+_SMOLLM2_NAME = re.compile(r"smollm2.1.7b", re.IGNORECASE)
+_SMOLLM2 = replace(
+    _HERMES,
+    opening='<tool_call>[{"name": "',
+    between='}, {"name": "',
+    closing="}]</tool_call>",
+    instructions=(
+        "You can call these functions:\n<tools>TOOLS</tools>\n\n"
+        "To call them, reply with a list in this format and nothing else:\n"
+        '<tool_call>[{"name": "function_name", "arguments": {"key": "value"}}]</tool_call>\n\n'
+        "Once you have a function's result, or if you need none, answer the user in plain words."
+    ),
+    after_result="\n\nUse this result to answer the user.",
+)
+
+
+def learn_syntax(tokenizer: Tokenizer, eos_ids: Collection[int], model: str) -> CallSyntax:
     """A ModelError says why this model cannot call tools."""
     probe = _Probe(tokenizer, eos_ids)
     prompt = probe.render([])
     if prompt is None or _NAME not in prompt:
+        if _SMOLLM2_NAME.search(model):
+            return _SMOLLM2
         raise ModelError(
             "this model's chat template has no tools",
             hint="use a model that was trained for them, or response_format for JSON of a schema",
         )
     syntax = probe.syntax()
     if syntax is None and _NAME not in probe.reply(_TWO) and "<tool_call>" in prompt:
-        syntax = _HERMES  # the template only describes it to the model, as SmolLM2-1.7B's does
+        syntax = _HERMES  # the template only describes it to the model
     if syntax is None:
         raise ModelError("this model writes tool calls in a form that the server cannot enforce")
+    if syntax.is_bare and _PYTHON_TAG in probe.tokens:
+        syntax = replace(syntax, tag=_PYTHON_TAG)
     texts = [*vars(syntax).values(), *vars(syntax.notation).values()]
     atoms = {a for text in texts if isinstance(text, str) for a in split_at(text, [*probe.tokens])}
     return replace(syntax, tokens={a: probe.tokens[a] for a in atoms & probe.tokens.keys()})
@@ -137,10 +194,14 @@ class _Probe:
             {"id": CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": each}}
             for each in arguments
         ]
-        whole = self.render([{"role": "assistant", "content": "", "tool_calls": calls}]) or ""
-        turn = whole.rpartition(_QUESTION)[2]
-        if not turn.startswith(self._before.rstrip()):  # a call has a channel of its own
-            return ""
+        turn, with_no_text = (
+            (
+                self.render([{"role": "assistant", "content": text, "tool_calls": calls}]) or ""
+            ).rpartition(_QUESTION)[2]
+            for text in ("", None)
+        )
+        if not all(each.startswith(self._before.rstrip()) for each in (turn, with_no_text or turn)):
+            return ""  # a call has a channel of its own
         turn = turn.removeprefix(self._before.rstrip())
         text = turn.removesuffix(self._after)
         for end in self._ends:
@@ -184,8 +245,9 @@ class _Probe:
         last, empty = outer.removeprefix(close), self.reply({}).partition(_NAME)[2]
         backwards = [self._atoms(ending)[::-1] for ending in (last, empty)]
         closing = "".join(os.path.commonprefix(backwards)[::-1])
-        endings = (ending.removesuffix(closing) for ending in (last, empty))
-        notation = TaggedNotation(first, equals, close, inner.removeprefix(close), *endings)
+        last, empty = last.removesuffix(closing), empty.removesuffix(closing)
+        between, has_cdata = inner.removeprefix(close), "CDATA" in self.reply({f"{_KEY}1": "<"})
+        notation = TaggedNotation(first, equals, close, between, last, empty, has_cdata)
         return ("", notation, closing) if close.strip() else None
 
     def _atoms(self, text: str) -> list[str]:
@@ -195,4 +257,11 @@ class _Probe:
 
 
 def _pattern(text: str) -> str:
-    return re.escape(text).replace(CALL_ID, CALL_ID_PATTERN)
+    """A regex for this text, in Python and in Lark alike."""
+    escaped = re.sub(r"(?a)[^\w\x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    return escaped.replace(CALL_ID, CALL_ID_PATTERN)
+
+
+def _names(tools: Sequence[Tool]) -> str:
+    names = sorted((tool.name for tool in tools), key=len, reverse=True)
+    return f"(?P<name>{'|'.join(map(re.escape, names))})"
