@@ -84,7 +84,7 @@ class VM:
         if isinstance(model, Backend):
             if (device, dtype, gpu_layers) != (None, None, None):
                 raise OptionError("a backend has its own device and dtype: give them to it")
-            self.backend, self._name = model, type(model).__name__
+            self.backend, self._name = model, model._model_name or type(model).__name__
         else:
             self._name = os.fspath(model)
             layers = {} if gpu_layers is None else {"gpu_layers": gpu_layers}

@@ -1,6 +1,6 @@
 """Build a wheel for each platform into dist/, with the kernel inside. Any one machine builds all.
 
-pip install build ziglang
+pip install --upgrade build setuptools ziglang
 python scripts/build_wheels.py [TAG...]
 """
 

@@ -220,3 +220,8 @@ def test_variants_are_told_apart_however_far_apart_their_groups_lie(groups, has_
     registers = range(len(program.loads))
     names = {"".join(part.text for part in outline.parts(each, 6)) for each in registers}
     assert len(names) == len(registers) and max(map(len, names)) < 150
+
+
+def test_the_page_names_a_model_that_came_as_a_backend(tiny):
+    vm = boolang.VM(boolang.TransformersBackend.from_pretrained(tiny, device="cpu"))
+    assert html.escape(str(tiny)) in vm.explain(compile("a{b~c}"), max_tokens=1).to_html()

@@ -48,6 +48,7 @@ class LlamaCppBackend(Backend):
         self._token_bytes, self._row_bytes = _probe(model, context)
         tokenizer = GgufTokenizer(model)
         super().__init__(tokenizer, model.context_length or None, tokenizer.end_ids)
+        self._model_name = os.fspath(path)
         self.caches_prefixes = not model.is_recurrent  # its state cannot drop a wrong draft
         self.memory_budget = _budget(model)
         self._cell_limit = context.cell_limit = int(self.memory_budget) // max(1, self._token_bytes)

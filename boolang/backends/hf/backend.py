@@ -1,5 +1,6 @@
 """The backend for transformers models: `paths` picks how each one runs."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class TransformersBackend(Backend):
             wrapped, length and length - framing.added_tokens, families.declared_eos_ids(model)
         )
         self.encoder_decoder = framing.encoder_decoder
+        self._model_name = getattr(model.config, "name_or_path", "")
 
         device, devices = model.device, {parameter.device for parameter in model.parameters()}
         weights = parse_dtype(dtype, device) or model.dtype
@@ -93,7 +95,7 @@ class TransformersBackend(Backend):
         model._boolang_owned = not has_shared_weights(model)
         quantised = weights if is_int8 else None
         backend = cls(model, tokenizer, pack=True, dtype=quantised, cache_tokens=cache_tokens)
-        backend._loaded_as = (place, is_int8)
+        backend._loaded_as, backend._model_name = (place, is_int8), os.fspath(name)
         return backend
 
     def logits(self, rows: Sequence[Row]) -> Tensor:

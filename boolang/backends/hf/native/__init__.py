@@ -14,7 +14,10 @@ from .builds import BUILDS, SOURCE, file_name, source_crc
 
 SETTING = "BOOLANG_KERNEL"
 _TURNED_OFF = f"{SETTING} is off"
-_GET_A_COMPILER = {"darwin": "run xcode-select --install and ", "linux": "install gcc and then "}
+_GET_A_COMPILER = {
+    "darwin": "run xcode-select --install and ",
+    "linux": "install GCC 9 or later and ",
+}
 
 
 class Kernel(NamedTuple):

@@ -34,7 +34,7 @@ class Platform(NamedTuple):
     target: str | None  # zig's name for it, or None to use the system's own compiler
 
 
-# By wheel tag. torch's own wheels need systems that are as new.
+# By wheel tag. torch's own wheels need at least these versions of the systems.
 PLATFORMS = {
     "manylinux_2_28_x86_64": Platform("linux", "x86_64", "x86_64-linux-gnu.2.28"),
     "manylinux_2_28_aarch64": Platform("linux", "aarch64", "aarch64-linux-gnu.2.28"),
@@ -85,6 +85,10 @@ def compile_c(
         features = [f"-m{each}" for each in BUILDS[build]]
         if build == "neon":
             features = ["-march=armv8.2-a+dotprod"]
+        if sys.platform == "darwin":  # Python may run under Rosetta
+            compiler += ["-arch", platform.machine()]
+        else:  # or GCC may leave a lone row's products unfused, and so round them differently
+            features.append("--param=avoid-fma-max-bits=0")
     if is_library:
         linking.append("-shared")
     settings = ["-fPIC", "-ffp-contract=fast", f"-DSOURCE_CRC={source_crc()}u"]

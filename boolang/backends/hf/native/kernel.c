@@ -205,7 +205,7 @@ static void run_pass(Worker *worker, const void *work) {
         if (index == model->depth - 1) { /* from here on, only the tokens that are read matter */
             tokens = w->pass->reads, rows = w->pass->read_count;
             if (!rows) return;
-            FOR_PIECES(only, worker, 1)
+            FOR_PIECES(only, worker, 1) /* in place, since they ascend */
                 for (i64 r = 0; r < rows; r++)
                     memmove(w->x + r * hidden, w->x + tokens[r] * hidden, hidden * sizeof *w->x);
         }

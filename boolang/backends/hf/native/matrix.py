@@ -92,8 +92,8 @@ def narrowest_exact_type(weight: Tensor) -> torch.dtype:
 class Matrix:
     """A weight of [outputs, inputs], copied into `dtype`. Products leave `shift` out of each row.
 
-    With `consumes`, the source's pages go back to the system as they are read, so the weights are
-    never in memory twice. Nothing may read the source afterwards.
+    With `consumes`, Linux takes the source's pages back as they are read, so the weights are never
+    in memory twice. Nothing may read the source afterwards.
     """
 
     def __init__(

@@ -51,11 +51,11 @@ static i64 copy_block(const float *row, i64 size, i64 first, float block[BLOCK])
     return padded(count);
 }
 
-/* Take the nearest bfloat16 values out of x. */
+/* Take the leading bfloat16 values out of x. */
 static void split_off(float *restrict x, i64 count, uint16_t *restrict part) {
     for (i64 i = 0; i < count; i++) {
-        const Float nearest = {.bits = ((Float){x[i]}.bits + 0x8000) & 0xffff0000};
-        part[i] = nearest.bits >> 16, x[i] -= nearest.value;
+        const Float leading = {.bits = (Float){x[i]}.bits & 0xffff0000};
+        part[i] = leading.bits >> 16, x[i] -= leading.value;
     }
 }
 

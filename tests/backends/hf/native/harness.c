@@ -9,6 +9,8 @@
 #ifdef _WIN32
 #include <process.h>
 __declspec(dllimport) unsigned long __stdcall WaitForSingleObject(void *, unsigned long);
+__declspec(dllimport) void *__stdcall LoadLibraryA(const char *);
+__declspec(dllimport) void *__stdcall GetProcAddress(void *, const char *);
 
 /* builds.py links no more than Windows' own C library, which lacks these. */
 int main(void);
@@ -65,6 +67,7 @@ static int32_t in_turn(i64 begin, i64 end, i64 grain, Body body, void *context) 
 }
 
 static const Pool threaded = {on_threads, MOST_THREADS}, serial = {in_turn, 2};
+static int (*forward)(const Pool *, const Model *, const Pass *) = boolang_forward;
 static unsigned state;
 
 static int draw(void) { return (int)((state = state * 1103515245 + 12345) >> 16 & 15) - 8; }
@@ -132,12 +135,15 @@ static const float *logits_after(const Model *model, const Pool *pool, const i64
         logits = malloc((reads ? reads * VOCABULARY : 1) * sizeof *logits);
         const Pass pass = {tokens + first, positions + first, path, starts,
                            positions + counts[i] - reads, pages, logits, counts[i], reads};
-        if (!boolang_forward(pool, model, &pass)) exit(1);
+        if (!forward(pool, model, &pass)) exit(1);
     }
     return logits + (reads - 1) * VOCABULARY;
 }
 
 int main(void) {
+#ifdef _WIN32 /* the library that a wheel would hold, which is linked in a way of its own */
+    if (!(forward = GetProcAddress(LoadLibraryA("kernel.dll"), "boolang_forward"))) return 4;
+#endif
     for (int build = GENERIC; build <= AMX; build++) printf("%d ", boolang_runs_here(build));
 #ifdef __AMX_TILE__
     configure_amx(3); /* as another library on this thread might */

@@ -41,7 +41,7 @@ def kernel(request, monkeypatch):
     monkeypatch.setenv(native.SETTING, request.param)
     if not native.kernel():
         pytest.skip(native.describe())
-    assert native.kernel().name == request.param, "this build is missing"
+    assert native.kernel().name == request.param
     return native.kernel()
 
 

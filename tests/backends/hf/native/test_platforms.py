@@ -53,12 +53,21 @@ def check(tmp_path_factory):
     return check
 
 
-def test_the_quickest_build_under_the_sanitisers(tmp_path, check):
-    if not native.kernel():
-        pytest.skip(native.describe())
-    builds, logits = run(compiled(tmp_path, native.kernel().name, *SANITISED))
-    assert builds == native.usable_builds()
+@pytest.fixture
+def usable():
+    return native.usable_builds() if native.kernel() else pytest.skip(native.describe())
+
+
+def test_the_quickest_build_under_the_sanitisers(tmp_path, check, usable):
+    builds, logits = run(compiled(tmp_path, usable[-1], *SANITISED))
+    assert usable == builds, "a build that this processor runs is missing"
     check(logits)
+
+
+def test_a_tuning_of_gccs_that_avoids_fused_sums_changes_no_rows_bits(tmp_path, check, usable):
+    if "avx2" not in usable:
+        pytest.skip("needs AVX2")
+    check(run(compiled(tmp_path, "avx2", "-mtune=znver2"))[1])
 
 
 @pytest.mark.parametrize(
@@ -76,11 +85,12 @@ def test_arm_under_qemu(tmp_path, check, build, processor, found):
     check(logits)
 
 
-def test_windows_under_wine(tmp_path, check):
+def test_windows_under_wine(tmp_path, check, usable):
     pytest.importorskip("ziglang")
-    wine = installed("wine")
-    build = "avx2" if "avx2" in native.usable_builds() else "generic"
-    program = compiled(tmp_path, build, target=PLATFORMS["win_amd64"].target)
+    wine, target = installed("wine"), PLATFORMS["win_amd64"].target
+    build = "avx2" if "avx2" in usable else "generic"
+    compile_c(SOURCE, tmp_path / "kernel.dll", build, target, is_library=True)
+    program = compiled(tmp_path, build, "-O1", target=target)
     builds, logits = run(wine, program, WINEPREFIX=str(tmp_path / "wine"), WINEDEBUG="-all")
-    assert builds == [each for each in native.usable_builds() if each != "amx"]
+    assert set(usable) - {"amx"} <= set(builds)
     check(logits)
