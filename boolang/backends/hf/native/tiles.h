@@ -74,20 +74,23 @@ INLINE void fetch_ahead(const Tile *tile, i64 k, int bytes) {
     fetch(tile, tile->ahead + k * tile->pace, bytes);
 }
 
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer)) /* the compiler forgets its value */
+
 /* ---- float32 arithmetic, on weights of any type ---- */
 
 INLINE void sum_floats(const Tile *tile, int rows, int type) {
     const int vectors = tile_vectors(rows), step = MAX(AT_ONCE, group_of(type));
     vec sums[2 * TILE_ROWS];
     UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i] = (vec){0};
-    for (i64 k = 0; k < tile->terms; k += step) {
-        const char *weights = tile->weights + k * PANEL * weight_bytes(type);
-        fetch_ahead(tile, k, step * vectors * LANES * weight_bytes(type));
+    const char *inputs = tile->x, *weights = tile->weights;
+    const Tile own = *tile;
+    for (i64 k = 0; k < own.terms; k += step) {
+        fetch_ahead(&own, k, step * vectors * LANES * weight_bytes(type));
         Floats x[TILE_ROWS];
-        UNROLLED for (int r = 0; r < rows; r++) x[r] = INPUTS(Floats, tile->x + r * SLICE + 4 * k);
+        UNROLLED for (int r = 0; r < rows; r++) x[r] = INPUTS(Floats, inputs + r * SLICE);
         UNROLLED for (int j = 0; j < step; j++) {
             /* With no register to keep a group in, make the compiler load it again. */
-            if (REGISTERS == 16 && rows > 4) __asm__ volatile("" : "+r"(weights));
+            if (REGISTERS == 16 && rows > 4) OPAQUE(weights);
             UNROLLED for (int v = 0; v < vectors; v += 2) {
                 const vec low = widen(weights, j, v, type), high = widen(weights, j, v + 1, type);
                 UNROLLED for (int r = 0; r < rows; r++) {
@@ -96,6 +99,8 @@ INLINE void sum_floats(const Tile *tile, int rows, int type) {
                 }
             }
         }
+        inputs += 4 * step, weights += step * PANEL * weight_bytes(type);
+        OPAQUE(inputs); /* or GCC spends an instruction on each row's address */
     }
     vec(*totals)[PANEL / LANES] = tile->sums;
     const vec *scales = (const vec *)tile->scales;
