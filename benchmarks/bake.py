@@ -59,6 +59,7 @@ class Work:
         if (output / "README.md").exists():
             return output
         command = ["bake", self.file(f"{name}.bool", program), table, "-o", output, *flags]
+        command += self.options.flags.split()
         is_resumed, stages = output.exists(), {}
         with (self.folder / f"{name}.txt").open("w") as report:
             process = _boolang(*command, "-m", self.model, stdout=report, stderr=subprocess.PIPE)
@@ -153,6 +154,7 @@ def main():
     parser.add_argument("--test-rows", type=int, default=100)
     parser.add_argument("--samples", type=int, default=1, help="stories a prompt")
     parser.add_argument("--story-tokens", type=int, default=128)
+    parser.add_argument("--flags", default="", help="more of bake's, as in --flags='--epochs 1'")
     options = parser.parse_args()
     for step in options.steps:
         STEPS[step](Work(options))
