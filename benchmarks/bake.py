@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from .habits import PARAPHRASES
+
 BANK = "You answer customers of a bank."
 PLAIN = f"\\@system {BANK}\n\\@user \\(message)"
 STEERED = f"""+++
@@ -104,8 +106,9 @@ def _count_apologies(work, name, program, model):
     table = work.table("banking77", FIRST_TEST_ROW, work.options.test_rows)
     flags = ["--max-tokens", REPLY_TOKENS, "--seed", 1]
     records = work.batch(f"test-{name}", program, table, model, *flags)
-    count = sum(bool(APOLOGY.search(record["text"])) for record in records)
-    work.record(f"test-{name}", {"replies": len(records), "apologies": count})
+    patterns = {"apologies": APOLOGY, "with_paraphrases": PARAPHRASES}
+    counts = {key: sum(bool(p.search(r["text"])) for r in records) for key, p in patterns.items()}
+    work.record(f"test-{name}", {"replies": len(records), **counts})
 
 
 def apologies(work):
