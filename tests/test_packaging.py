@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import entry_points
+
+import pytest
 
 from .models import SEVEN
 from .paths import ROOT
@@ -30,3 +33,8 @@ def test_with_no_compiler_the_wheel_still_holds_the_whole_package_and_runs(tmp_p
     environment.pop("BOOLANG_KERNEL", None)
     version = subprocess.check_output([*command[:3], "--version"], cwd=site, env=environment)
     assert b"no native kernel: it was not built" in version
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "transformers"])
+def test_the_built_in_backends_are_entry_points(name):
+    assert callable(entry_points(group="boolang.backends")[name].load())

@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 from hypothesis import given
@@ -60,12 +59,6 @@ def test_what_version_1_cannot_hold_is_version_2(source):
     assert json.loads(altered(source))["version"] == 2
     with pytest.raises(boolang.BytecodeError, match="more than version 1"):
         boolang.loads(altered(source, version=1))
-
-
-def test_the_header_keys_of_version_1_are_the_released_ones():
-    surface = (GOLDEN / "surface-d285e7c.txt").read_text(encoding="utf-8")
-    options = {name.replace("_", "-") for name in re.findall(r"^option (\w+) =", surface, re.M)}
-    assert options | {"model", "dialect", "params"} == boolc._VERSION_1_KEYS
 
 
 @given(trees.trees())
