@@ -12,7 +12,6 @@ from ..common.limits import MAX_BYTECODE_BYTES, MAX_BYTECODE_MARKS, MIB, check_v
 from ..common.terms import (
     NAME,
     ROLES,
-    Directive,
     Judge,
     Last,
     Op,
@@ -30,11 +29,6 @@ from .instructions import Combine, Load
 FORMAT = "boolang-bytecode"
 VERSION = 2
 _FIELDS = {"format", "version", "header", "loads", "combines"}
-_VERSION_1_KEYS = {
-    *("model", "dialect", "params", "chat", "start-token", "overlap", "n", "max-tokens", "greedy"),
-    *("seed", "temperature", "top-k", "top-p", "min-p", "repetition-penalty", "cutoff"),
-    *("calibrate", "ban", "stop"),
-}
 _MARKS_A_VARIANT = 16  # allowed on top of the limit, so that max_variants can be raised at will
 _UP_TO_A_MARK = r'(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]'
 
@@ -58,20 +52,10 @@ def check_marks(text: str, max_variants: int) -> None:
         )
 
 
-def version_needed(loads: Sequence[Load], combines: Sequence[Combine], header: Header) -> int:
-    """The oldest version that can hold the program, so that older releases read what they can."""
-    is_new = (
-        not header.to_table().keys() <= _VERSION_1_KEYS
-        or any(combine.op in (Op.DIVIDE, Op.AUTO) for combine in combines)
-        or any(isinstance(part, Directive) for load in loads for part in load)
-    )
-    return 2 if is_new else 1
-
-
 def encode(loads: Sequence[Load], combines: Sequence[Combine], header: Header) -> str:
     document = {
         "format": FORMAT,
-        "version": version_needed(loads, combines, header),
+        "version": VERSION,
         "header": header.to_table(),
         "loads": [[_encode_value(part) for part in load] for load in loads],
         "combines": [_encode_combine(combine) for combine in combines],
@@ -128,10 +112,7 @@ def decode(
         ):
             check_variant_count(len(loads), max_variants)
             header = _decode_header(table)
-            parts = tuple(map(_decode_load, loads)), tuple(map(_decode_combine, combines)), header
-            if version < version_needed(*parts):
-                raise damaged(f"it holds more than version {version} can")
-            return parts
+            return tuple(map(_decode_load, loads)), tuple(map(_decode_combine, combines)), header
     raise damaged("it must hold a header, loads and combines, and nothing else")
 
 

@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import logging
-import unicodedata
 from collections.abc import Iterable
 from types import ModuleType
 from typing import NamedTuple
@@ -38,6 +37,8 @@ class Span(NamedTuple):
 
     def underlined(self) -> str:
         """The span's first line, with carets under the span."""
+        from rich.cells import cell_len  # only an error pays for the import
+
         text = self.source.text
         before = text[self.start - self.column + 1 : self.start]
         if len(before) > _EXCERPT_REACH:
@@ -45,18 +46,12 @@ class Span(NamedTuple):
         after = text[self.start : self.start + _EXCERPT_REACH + 1].partition("\n")[0].rstrip("\r")
         if len(after) > _EXCERPT_REACH:
             after = after[:_EXCERPT_REACH] + "…"
-        carets = "^" * max(1, _width(_shown(after[: self.end - self.start])))
-        return f"  {_shown(before + after)}\n  {' ' * _width(_shown(before))}{carets}"
+        carets = "^" * max(1, cell_len(_shown(after[: self.end - self.start])))
+        return f"  {_shown(before + after)}\n  {' ' * cell_len(_shown(before))}{carets}"
 
 
 def _shown(text: str) -> str:
     return printable(text).replace("\t", " ")
-
-
-def _width(text: str) -> int:
-    """The terminal columns that the text takes."""
-    spacing = (char for char in text if not unicodedata.combining(char))
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
 
 
 class _Diagnostic(Exception):

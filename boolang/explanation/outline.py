@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
         return self.start <= other.start and other.end <= self.end
 
 
-class Part(NamedTuple):
+class Excerpt(NamedTuple):
     text: str
     is_own: bool
 
@@ -68,19 +68,19 @@ class Outline:
         joins = [Join(each.left, each.op.symbol, each.right) for each in program.combines]
         return cls(program.variants(params), directives, joins)
 
-    def _parts(self, register: int, context: int) -> list[Part]:
+    def _parts(self, register: int, context: int) -> list[Excerpt]:
         """A variant's text, cut down to this many characters around each place that differs."""
         text, stretches = self.texts[register], self._stretches[register]
         edges = [edge for stretch in stretches for edge in stretch] or [0, len(text)]
         own = _merged(a for a in stretches if not any(a != b and a.holds(b) for b in stretches))
         parts, shown = [], 0
         for start, end in _merged((_around(text, edge, context) for edge in edges), _SHORTEST_GAP):
-            parts += [Part("…", False)] * (start > shown)
+            parts += [Excerpt("…", False)] * (start > shown)
             cuts = sorted({start, end, *(e for each in own for e in each if start < e < end)})
             for piece in map(Stretch, cuts, cuts[1:]):
-                parts.append(Part(text[slice(*piece)], any(each.holds(piece) for each in own)))
+                parts.append(Excerpt(text[slice(*piece)], any(each.holds(piece) for each in own)))
             shown = end
-        return parts + [Part("…", False)] * (shown < len(text))
+        return parts + [Excerpt("…", False)] * (shown < len(text))
 
     def _operand(self, index: int) -> str:
         """An op's right side, as a phrase."""

@@ -13,7 +13,7 @@ from ..runtime.policy import Policy
 from .model import ModelArgument, reader_for
 from .reader import MASK, Reader
 from .settings import DEFAULT_TOP, MAX_PREDICTIONS, options_for, whole_number
-from .variants import Stretch, bind_plain, coalesced, named, text_of, without_last_spaces
+from .variants import Segments, bind_plain, coalesced, named, text_of, without_last_spaces
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class FillRequest:
         return best
 
 
-def _count_masks(variants: list[Stretch]) -> int:
+def _count_masks(variants: list[Segments]) -> int:
     counts = [
         sum(1 for part in coalesced(variant) if not part.literal for _ in MASK.finditer(part.text))
         for variant in variants
@@ -114,17 +114,17 @@ def _count_masks(variants: list[Stretch]) -> int:
     return counts[0]
 
 
-def _around_masks(variant: Stretch) -> list[Stretch]:
-    stretches: list[list[Segment]] = [[]]
+def _around_masks(variant: Segments) -> list[Segments]:
+    sides: list[list[Segment]] = [[]]
     for part in coalesced(variant):
         first, *others = [part.text] if part.literal else MASK.split(part.text)
-        stretches[-1].append(part._replace(text=first))
-        stretches += [[Segment(text, literal=False)] for text in others]
-    return [tuple(stretch) for stretch in stretches]
+        sides[-1].append(part._replace(text=first))
+        sides += [[Segment(text, literal=False)] for text in others]
+    return [tuple(segments) for segments in sides]
 
 
 def _tokens_and_masks(
-    model: Reader, register: int, variant: Stretch
+    model: Reader, register: int, variant: Segments
 ) -> tuple[list[int], list[int]]:
     """The tokens and the masks' places. A tokenizer cuts its text at a mask just as this does."""
     what = named(register, variant)
@@ -138,7 +138,7 @@ def _tokens_and_masks(
     return model.ended(tokens + model.encode(last, what), what), places
 
 
-def _written_in(variant: Stretch, words: list[str]) -> str:
+def _written_in(variant: Segments, words: list[str]) -> str:
     text, *afters = map(text_of, _around_masks(variant))
     for word, after in zip(words, afters, strict=True):
         if text.endswith(" "):

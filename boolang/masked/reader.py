@@ -17,7 +17,7 @@ from ..common.limits import LONGEST_TOKEN
 from ..runtime.encoding import Encoder
 from ..runtime.operators import to_logprobs
 from .settings import DEFAULT_MASKED_MODEL
-from .variants import Stretch, coalesced, text_of
+from .variants import Segments, coalesced, text_of
 
 MASK = re.compile(r"\[MASK\]|<mask>")  # either spelling stands for any model's mask token
 
@@ -51,19 +51,19 @@ class Reader:
         before = len(self.tokenizer.decode(word))
         return [text[before:] for text in decode(pairs, skip_special_tokens=True)]
 
-    def encode(self, stretch: Stretch, what: str, starts: bool = False) -> list[int]:
-        """A stretch's tokens. One that `starts` a sequence has the model's start token."""
-        text = text_of(stretch)
+    def encode(self, segments: Segments, what: str, starts: bool = False) -> list[int]:
+        """The segments' tokens. If the text `starts` a sequence, it has the model's start token."""
+        text = text_of(segments)
         if len(text) > self.context * LONGEST_TOKEN:
             raise self._too_long(what, "far more tokens")
         if not self.tokenizer.encode(text):  # the encoder would make it an EOS token
             return list(self._start) if starts else []
         if mask := self.tokenizer.wrapped.mask_token:
-            stretch = tuple(
+            segments = tuple(
                 part if part.literal else part._replace(text=MASK.sub(lambda _: mask, part.text))
-                for part in coalesced(stretch)
+                for part in coalesced(segments)
             )
-        return list(self._encoder.encode(_variant(stretch), False, None if starts else "none"))
+        return list(self._encoder.encode(_variant(segments), False, None if starts else "none"))
 
     def ended(self, tokens: Sequence[int], what: str) -> list[int]:
         """The sequence with the model's end token, once it is known to fit."""
@@ -138,8 +138,8 @@ def cannot_fill(name: str) -> ModelError:
     return ModelError(f"{name} has no head that predicts masked words", hint=hint)
 
 
-def _variant(stretch: Stretch) -> tuple[Message]:
-    return (Message(None, stretch),)
+def _variant(segments: Segments) -> tuple[Message]:
+    return (Message(None, segments),)
 
 
 def _usable_positions(network: Any, tokenizer: Any) -> int:

@@ -21,7 +21,7 @@ from . import settings
 from .model import ModelArgument, reader_for
 from .reader import Reader
 from .settings import DEFAULT_HIDE, DEFAULT_PASSES, DEFAULT_RATE, MAX_PREDICTIONS, TEXT
-from .variants import Stretch, bind_plain, named, text_of, without_last_spaces
+from .variants import Segments, bind_plain, named, text_of, without_last_spaces
 from .windows import SMALLEST_WINDOW, windows
 from .words import WORD, Vocabulary, as_read, is_plain
 
@@ -137,7 +137,7 @@ def _with_hole(program: Program, params: Params | None) -> Params:
     return {name: value for name, value in (params or {}).items() if name != TEXT} | hole
 
 
-def _frame(program: Program, register: int, variant: Stretch) -> tuple[Stretch, Stretch]:
+def _frame(program: Program, register: int, variant: Segments) -> tuple[Segments, Segments]:
     """What stands before the text in a variant, and what after."""
     holes = [index for index, part in enumerate(program.loads[register]) if part == Param(TEXT)]
     if len(holes) != 1:

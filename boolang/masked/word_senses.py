@@ -17,7 +17,7 @@ from . import settings, vectors
 from .model import ModelArgument, reader_for
 from .reader import MASK, Reader
 from .settings import DEFAULT_LAYERS, MAX_SENSES
-from .variants import Stretch, bind_plain, named, text_of, up_to, without_last_spaces
+from .variants import Segments, bind_plain, named, text_of, up_to, without_last_spaces
 from .words import WORD
 
 Neighbours = list[tuple[str, float]]
@@ -164,7 +164,7 @@ def _pattern_for(word: str | None) -> regex.Pattern[str]:
 
 
 def _find(
-    pattern: regex.Pattern[str], word: str | None, register: int, variant: Stretch
+    pattern: regex.Pattern[str], word: str | None, register: int, variant: Segments
 ) -> regex.Match[str]:
     if match := pattern.search(text_of(variant)):
         return match
@@ -174,7 +174,7 @@ def _find(
 
 
 def _locate(
-    model: Reader, variant: Stretch, start: int, end: int, what: str
+    model: Reader, variant: Segments, start: int, end: int, what: str
 ) -> tuple[list[int], slice]:
     """The whole variant's tokens, and those that hold its characters from `start` to `end`."""
     tokens = model.encode(variant, what, starts=True)

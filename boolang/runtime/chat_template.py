@@ -6,10 +6,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..backends.tokenizer import Tokenizer
+from ..bytecode.conversation import Messages
 from ..common.display import excerpt
 from ..common.errors import BoolangWarning, ModelError, OptionError
-
-Messages = Sequence[Mapping[str, Any]]
 
 _PROBE = "\U0010fffd"  # a text that no template writes, trims or looks for
 

@@ -14,7 +14,7 @@ from ..memory import memory_budget
 from .context import Context
 from .hub import fetch, is_hub_name
 from .model import GgufModel, Placement, library
-from .sequences import SequenceTable, Stretch
+from .sequences import Feed, SequenceTable
 from .tokenizer import GgufTokenizer
 
 _CACHE_SHARE = 0.25  # of the memory budget, at most, for prefixes kept between calls
@@ -107,8 +107,8 @@ class LlamaCppBackend(Backend):
     def _compute(self, counts: Mapping[Row, int]) -> dict[Row, np.ndarray]:
         results: dict[Row, list[np.ndarray]] = {row: [] for row in counts}
         for shard, share in self._assign(list(counts)):
-            stretches = shard.table.plan({row: counts[row] for row in share})
-            for readers, logits in shard.context.compute(stretches):
+            feeds = shard.table.plan({row: counts[row] for row in share})
+            for readers, logits in shard.context.compute(feeds):
                 for row in readers:
                     results[row].append(logits)
         self._shards[1:] = [shard for shard in self._shards[1:] if shard.table.places]
@@ -143,7 +143,7 @@ def _probe(model: GgufModel, context: Context) -> tuple[int, int]:
     """The bytes that a token and a row take. Running two tokens tells, for any architecture."""
     sizes = []
     for position in range(2):
-        for _, logits in context.compute([Stretch((0,), position, [0], {0: [Row((), [])]}, 0)]):
+        for _, logits in context.compute([Feed((0,), position, [0], {0: [Row((), [])]}, 0)]):
             if np.isnan(logits).any():
                 raise model.damaged("its predictions are not numbers")
         sizes.append(context.state_bytes(0))

@@ -12,7 +12,7 @@ import torch
 from ...common.errors import LimitError, ModelError
 from ..base import Row
 from .model import GgufModel, is_out_of_memory, library, take_error
-from .sequences import Stretch
+from .sequences import Feed
 
 _PASS_TOKENS = 512  # llama.cpp's own pass; Ctrl-C is noticed between passes
 _FIRST_CELLS = 1024
@@ -49,13 +49,13 @@ class Context:
     def state_bytes(self, sequence: int) -> int:
         return library().llama_state_seq_get_size(self._pointer, sequence)
 
-    def compute(self, stretches: Sequence[Stretch]) -> Iterator[tuple[list[Row], np.ndarray]]:
-        """Feed the stretches. Yields each wanted token's readers and logits, a row's in order."""
+    def compute(self, feeds: Sequence[Feed]) -> Iterator[tuple[list[Row], np.ndarray]]:
+        """Compute the feeds. Yields each wanted token's readers and logits, a row's in order."""
         if not self._model.is_recurrent:
-            yield from self._feed(stretches)
+            yield from self._feed(feeds)
             return
         # A recurrent model's token can have only one sequence, so its state is copied at each fork.
-        ordered = sorted(stretches, key=lambda s: (s.forks, s.sequences[0], s.position))
+        ordered = sorted(feeds, key=lambda s: (s.forks, s.sequences[0], s.position))
         for _, group in groupby(ordered, key=lambda s: s.forks):
             stage = list(group)
             yield from self._feed([s._replace(sequences=s.sequences[:1]) for s in stage])
@@ -64,14 +64,14 @@ class Context:
                     self.cut(target, 0)
                     self.copy(source, target, -1)
 
-    def _feed(self, stretches: Sequence[Stretch]) -> Iterator[tuple[list[Row], np.ndarray]]:
+    def _feed(self, feeds: Sequence[Feed]) -> Iterator[tuple[list[Row], np.ndarray]]:
         api = library()
-        lengths = [len(s.tokens) for s in stretches]
-        ids = [np.array(s.sequences, dtype=np.int32) for s in stretches]
-        readers = [s.readers.get(i, []) for s in stretches for i in range(len(s.tokens))]
-        positions = [s.position + i for s in stretches for i in range(len(s.tokens))]
+        lengths = [len(s.tokens) for s in feeds]
+        ids = [np.array(s.sequences, dtype=np.int32) for s in feeds]
+        readers = [s.readers.get(i, []) for s in feeds for i in range(len(s.tokens))]
+        positions = [s.position + i for s in feeds for i in range(len(s.tokens))]
         columns: dict[str, np.ndarray] = {
-            "token": np.array([token for s in stretches for token in s.tokens], dtype=np.int32),
+            "token": np.array([token for s in feeds for token in s.tokens], dtype=np.int32),
             "pos": np.array(positions, dtype=np.int32),
             "n_seq_id": np.array([len(each) for each in ids], dtype=np.int32).repeat(lengths),
             "seq_id": np.array([each.ctypes.data for each in ids], dtype=np.uintp).repeat(lengths),

@@ -44,7 +44,7 @@ class Place(NamedTuple):
 _START = Place(-1, 0)
 
 
-class Stretch(NamedTuple):
+class Feed(NamedTuple):
     """Consecutive tokens to compute, for all of these sequences at once."""
 
     tokens: Tokens
@@ -63,8 +63,8 @@ class SequenceTable:
         self._lengths: dict[int, int] = {}  # the sequences in use, the least recently used first
         self._tokens = np.empty((0, 0), dtype=np.int32)  # [sequence, position], valid to its length
 
-    def plan(self, counts: Mapping[Row, int]) -> list[Stretch]:
-        """Fork and cut sequences for the rows. The caller must compute the stretches, in order.
+    def plan(self, counts: Mapping[Row, int]) -> list[Feed]:
+        """Fork and cut sequences for the rows. The caller must compute the feeds, in order.
 
         Each row wants the logits of its last `count` tokens. These rows and those that sit the
         step out must not outnumber the sequence ids.
@@ -82,7 +82,7 @@ class SequenceTable:
         owners = {start: self._owners(tails) for start, tails in branches.items()}
         needed = {start: len(set(owner.values())) for start, owner in owners.items()}
 
-        stretches: list[Stretch] = []
+        feeds: list[Feed] = []
         for start, sequences in self._fork(needed).items():
             tails = branches[start]
             sequence_of = {tail: sequences[index] for tail, index in owners[start].items()}
@@ -90,9 +90,9 @@ class SequenceTable:
                 self._write(sequence_of[tail], start.length, tail)
                 place = Place(sequence_of[tail], start.length + len(tail))
                 self.places.update(dict.fromkeys(tails[tail], place))
-            stretches += _stretches(tails, sequence_of, start.length, counts)
+            feeds += _feeds(tails, sequence_of, start.length, counts)
         self._evict()  # only now, so that new rows can claim what finished ones just released
-        return stretches
+        return feeds
 
     def release(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -200,9 +200,9 @@ def _tokens_from(row: Row, position: int) -> Tokens:
     return (*row.prompt[position:], *row.output[max(0, position - len(row.prompt)) :])
 
 
-def _stretches(
+def _feeds(
     tails: Tails, sequence_of: dict[Tokens, int], position: int, counts: Mapping[Row, int]
-) -> Iterator[Stretch]:
+) -> Iterator[Feed]:
     """The trie of the tails, each node after its ancestors."""
     stack: list[tuple[list[Tokens], int, list[int], int]] = [(sorted(tails), 0, [], -1)]
     while stack:
@@ -217,7 +217,7 @@ def _stretches(
                 for row in tails[tail]:
                     for index in range(max(start, len(tail) - counts.get(row, 0)), end):
                         readers[index - start].append(row)
-            yield Stretch(first[start:end], position + start, sequences, readers, forks)
+            yield Feed(first[start:end], position + start, sequences, readers, forks)
         longer = [tail for tail in group if len(tail) > end]
         for _, branch in groupby(longer, key=lambda tail: tail[end]):
             stack.append((list(branch), end, sequences, forks))

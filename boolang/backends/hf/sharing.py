@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from .adapters import pinned_modules
 from .layers import PackedLayer
 
-Source = tuple[str, str]  # a checkpoint, and a parameter's name in it
+Origin = tuple[str, str]  # a checkpoint, and a parameter's name in it
 
 
 def checkpoint_id(name: str, revision: str | None) -> str:
@@ -34,7 +34,7 @@ class Provenance:
             for name, parameter in model.named_parameters()
         }
 
-    def untouched(self, model: nn.Module) -> dict[str, Source]:
+    def untouched(self, model: nn.Module) -> dict[str, Origin]:
         """The source of each parameter that is still as it was, by the name that it has now."""
         return {
             name: entry[0]
@@ -49,7 +49,7 @@ def _stamp(parameter: nn.Parameter) -> tuple[int, int]:
 
 def share_weights(model: Any, peers: Iterable[Any]) -> None:
     """Give up the model's own copy of every weight that a peer holds too."""
-    wanted: dict[str, Source] = dict(model._boolang_sources)
+    wanted: dict[str, Origin] = dict(model._boolang_sources)
     pinned = pinned_modules(model)
     for peer in peers:
         # A tied embedding and output layer have one source, but are packed as different layers.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..base import MAX_PASS_TOKENS, Row
 from ..devices import upload
 from ..trie.attention import AttentionLayer, KVCache, PackedPass
-from ..trie.prefixes import PrefixTrie, Segment, chunked
+from ..trie.prefixes import Branch, PrefixTrie, chunked
 from .runner import Runner
 from .stock_forward import StockForward
 
@@ -40,7 +40,7 @@ class TrieRunner(Runner):
         self._trie = PrefixTrie(self._trie.idle_limit)
 
     @abstractmethod
-    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, branches: list[Branch], wanted: set[int]) -> tuple[list[int], Tensor]:
         """One pass. Returns those of the wanted slots that it computed, and their logits."""
 
     def _compute(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:
@@ -49,8 +49,8 @@ class TrieRunner(Runner):
         outputs: list[Tensor] = []
         output_slots: list[int] = []
         # The scheduler keeps a step near this size, but a direct caller of `logits` need not.
-        for segments in chunked(plan.segments, MAX_PASS_TOKENS):
-            slots, logits = self._run(segments, wanted)
+        for branches in chunked(plan.branches, MAX_PASS_TOKENS):
+            slots, logits = self._run(branches, wanted)
             if slots:
                 outputs.append(logits)
                 output_slots += slots
@@ -77,8 +77,8 @@ class TorchTrieRunner(TrieRunner):
         super().forget()
         self.cache = KVCache()
 
-    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, branches: list[Branch], wanted: set[int]) -> tuple[list[int], Tensor]:
         self.cache.reserve(self._trie.slot_count)
-        packed = PackedPass(segments, self.cache, self._windows)
+        packed = PackedPass(branches, self.cache, self._windows)
         reads = {i: slot for i, slot in enumerate(packed.slots.tolist()) if slot in wanted}
         return list(reads.values()), self._forward(packed, list(reads))

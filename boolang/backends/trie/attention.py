@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..devices import upload
-from .prefixes import Segment, chunked
+from .prefixes import Branch, chunked
 
 _BLOCK_TOKENS = 128  # larger blocks mask more away, and smaller ones read the cache more often
 _FEW_ROWS = 8  # up to here one masked matrix is quicker, however little the rows share
-_OWN_SLOTS = 256  # of a segment's path, past which a block of its own is worth the extra call
+_OWN_SLOTS = 256  # of a branch's path, past which a block of its own is worth the extra call
 _SPLIT_ROWS = 32  # rows that gather their own keys at once
 _FEWEST_SLOTS = 1024  # that the cache allocates
 _NAN_FLAGS = -1  # a layer of the cache that marks each slot whose NaN was stored as zero
@@ -77,15 +77,15 @@ class _View(NamedTuple):
 
 
 class _Block:
-    def __init__(self, segments: Sequence[Segment], split: bool) -> None:
-        paths = [segment.path for segment in segments]
+    def __init__(self, branches: Sequence[Branch], split: bool) -> None:
+        paths = [branch.path for branch in branches]
         self.positions = np.concatenate(
-            [np.arange(len(path) - len(tokens), len(path)) for tokens, path in segments]
+            [np.arange(len(path) - len(tokens), len(path)) for tokens, path in branches]
         )
         slots, users = np.unique(np.concatenate(paths), return_counts=True)
         depths = [len(path) for path in paths]
         if split:
-            is_shared = users * _FEW_ROWS > max(len(segments), 2 * _FEW_ROWS)
+            is_shared = users * _FEW_ROWS > max(len(branches), 2 * _FEW_ROWS)
             # An ancestor has all its descendants' users, so a path's shared part is a prefix.
             depths = [int(is_shared[slots.searchsorted(path)].sum()) for path in paths]
             slots = slots[is_shared]
@@ -95,15 +95,15 @@ class _Block:
             self.shared = slice(int(slots[0]), int(slots[-1]) + 1)
             slots = np.arange(slots[0], slots[-1] + 1)
         own_width = max(len(path) - depth for path, depth in zip(paths, depths, strict=True))
-        self.own = np.zeros((len(segments), own_width), dtype=np.int64)
+        self.own = np.zeros((len(branches), own_width), dtype=np.int64)
 
-        # Each column's position on each segment's path; a column that is not on it is out of reach.
-        places = np.full((len(segments), len(slots) + own_width), np.iinfo(np.int32).max, np.int32)
+        # Each column's position on each branch's path; a column that is not on it is out of reach.
+        places = np.full((len(branches), len(slots) + own_width), np.iinfo(np.int32).max, np.int32)
         for place, own, path, depth in zip(places, self.own, paths, depths, strict=True):
             place[np.searchsorted(slots, path[:depth])] = np.arange(depth)
             place[len(slots) :][: len(path) - depth] = np.arange(depth, len(path))
             own[: len(path) - depth] = path[depth:]
-        places = np.repeat(places, [len(segment.tokens) for segment in segments], axis=0)
+        places = np.repeat(places, [len(branch.tokens) for branch in branches], axis=0)
         self.distances = self.positions[:, None] - places
         self._views: dict[object, _View] = {}
 
@@ -176,57 +176,54 @@ class _Block:
         return mixed.reshape(tokens, heads, width)
 
 
-def _group(segments: Sequence[Segment]) -> Iterable[tuple[list[Segment], bool]]:
-    """The segments in blocks, and for each block whether its rows read their own slots apart."""
-    singles = [segment for segment in segments if len(segment.tokens) == 1]
+def _group(branches: Sequence[Branch]) -> Iterable[tuple[list[Branch], bool]]:
+    """The branches in blocks, and for each block whether its rows read their own slots apart."""
+    singles = [branch for branch in branches if len(branch.tokens) == 1]
     if len(singles) > _FEW_ROWS:
-        segments = [segment for segment in segments if len(segment.tokens) > 1]
+        branches = [branch for branch in branches if len(branch.tokens) > 1]
         # Rows are padded to the longest of their block, so like lengths go together.
         singles.sort(key=_length_class)
         for _, alike in groupby(singles, _length_class):
             for block in chunked(alike, _SPLIT_ROWS):
                 yield block, len(block) > _FEW_ROWS
-    for run in _related_runs(segments):
+    for run in _related_runs(branches):
         for block in chunked(run, _BLOCK_TOKENS):
             yield block, False
 
 
-def _related_runs(segments: Sequence[Segment]) -> Iterable[Sequence[Segment]]:
-    """Splits between long segments that share little, since one mask would hide most of both."""
+def _related_runs(branches: Sequence[Branch]) -> Iterable[Sequence[Branch]]:
+    """Splits between long branches that share little, since one mask would hide most of both."""
     start = 0
-    for index, (before, segment) in enumerate(pairwise(segments), 1):
-        if len(segment.tokens) >= _FEW_ROWS and len(segment.path) > _OWN_SLOTS:
-            common = min(len(before.path), len(segment.path))
-            if (
-                len(segment.path) - (before.path[:common] == segment.path[:common]).sum()
-                > _OWN_SLOTS
-            ):
-                yield segments[start:index]
+    for index, (before, branch) in enumerate(pairwise(branches), 1):
+        if len(branch.tokens) >= _FEW_ROWS and len(branch.path) > _OWN_SLOTS:
+            common = min(len(before.path), len(branch.path))
+            if len(branch.path) - (before.path[:common] == branch.path[:common]).sum() > _OWN_SLOTS:
+                yield branches[start:index]
                 start = index
-    yield segments[start:]
+    yield branches[start:]
 
 
-def _length_class(segment: Segment) -> int:
-    return (len(segment.path) // 32).bit_length()
+def _length_class(branch: Branch) -> int:
+    return (len(branch.path) // 32).bit_length()
 
 
 class PackedPass:
-    """One forward pass over some segments: its tokens in order, and the attention between them."""
+    """One forward pass over some branches: its tokens in order, and the attention between them."""
 
     def __init__(
-        self, segments: Sequence[Segment], cache: KVCache, windows: Sequence[int | None]
+        self, branches: Sequence[Branch], cache: KVCache, windows: Sequence[int | None]
     ) -> None:
-        groups = list(_group(segments))
+        groups = list(_group(branches))
         self._blocks = [_Block(block, split) for block, split in groups]
         self._cache = cache
         self._windows = windows
         self.layers_left = len(windows)
-        ordered = [segment for block, _ in groups for segment in block]
-        self.tokens = torch.tensor([token for segment in ordered for token in segment.tokens])
+        ordered = [branch for block, _ in groups for branch in block]
+        self.tokens = torch.tensor([token for branch in ordered for token in branch.tokens])
         self.positions = torch.from_numpy(np.concatenate([b.positions for b in self._blocks]))
         self.slots = torch.from_numpy(np.concatenate([r.path[-len(r.tokens) :] for r in ordered]))
         self._slots_on: dict[torch.device, Tensor] = {}
-        self._segments = ordered
+        self._branches = ordered
         self._sums: list[Tensor] = []  # of each token's entries, a layer at a time
 
     def attend(
@@ -261,9 +258,9 @@ class PackedPass:
         device = self._sums[0].device
         sums = torch.stack([each.to(device) for each in self._sums]).sum(0)
         flags = self._write(_NAN_FLAGS, ~sums.isfinite())
-        paths = [segment.path for segment in self._segments]
+        paths = [branch.path for branch in self._branches]
         offsets = np.cumsum([0, *map(len, paths[:-1])])
-        offsets = offsets.repeat([len(segment.tokens) for segment in self._segments])
+        offsets = offsets.repeat([len(branch.tokens) for branch in self._branches])
         slots, starts, ends = (
             upload(torch.from_numpy(each), device)
             for each in (np.concatenate(paths), offsets, offsets + self.positions.numpy() + 1)

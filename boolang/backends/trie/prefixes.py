@@ -13,7 +13,7 @@ import numpy as np
 
 from ..base import Row
 
-# Eviction is a segmented LRU: a node is on probation until a second step uses it, then protected.
+# Eviction is a branched LRU: a node is on probation until a second step uses it, then protected.
 _LONG_ROW = 512  # tokens; a row this long is protected at once, since it is costly to recompute
 _PROBATION_SHARE = 8  # nodes on probation are evicted first once they fill 1/8 of the limit
 
@@ -35,7 +35,7 @@ class _Cursor(NamedTuple):
     path: np.ndarray  # the slot of each token from the root to the node
 
 
-class Segment(NamedTuple):
+class Branch(NamedTuple):
     """Consecutive tokens to compute. They are the last on `path`, the slots that they attend to."""
 
     tokens: list[int]
@@ -47,8 +47,8 @@ class Segment(NamedTuple):
 
 
 class Plan(NamedTuple):
-    segments: list[Segment]  # a node's ancestors come before it, unless they are cached
-    reads: list[int]  # the slots whose logits are wanted, in order; a segment computes each
+    branches: list[Branch]  # a node's ancestors come before it, unless they are cached
+    reads: list[int]  # the slots whose logits are wanted, in order; a branch computes each
 
 
 class PrefixTrie:
@@ -69,22 +69,22 @@ class PrefixTrie:
         self._probation: OrderedDict[_Node, None] = OrderedDict()
 
     def plan(self, rows: Sequence[Row], counts: Sequence[int] | None = None) -> Plan:
-        """Take in the rows' new tokens. The caller must then compute the segments.
+        """Take in the rows' new tokens. The caller must then compute the branches.
 
         `counts` says at how many of its last positions each row wants logits: by default, one.
         """
         claimed = self._claim_cached(rows)  # first, so that no row evicts what a later one needs
         while not self.idle_limit and self._idle_count():
             self._evict()
-        segments: list[Segment] = []
+        branches: list[Branch] = []
         prompts: dict[tuple[int, ...], _Cursor] = {}
         for row in rows:
             previous = start = self._cursors.get(row)
             if start is None:
                 if row.prompt not in prompts:
-                    prompts[row.prompt] = self._extend(self._root, row.prompt, segments)
+                    prompts[row.prompt] = self._extend(self._root, row.prompt, branches)
                 start = prompts[row.prompt]
-            cursor = self._extend(start, row.output[len(start.path) - len(row.prompt) :], segments)
+            cursor = self._extend(start, row.output[len(start.path) - len(row.prompt) :], branches)
             self._cursors[row] = cursor
             self._hold(cursor.node)
             if previous is not None:
@@ -92,17 +92,17 @@ class PrefixTrie:
         for node in claimed:
             self._drop(node)
 
-        new = {slot for segment in segments for slot in segment.slots}
+        new = {slot for branch in branches for slot in branch.slots}
         computed, reads = set(new), []
         for row, count in zip(rows, counts or [1] * len(rows), strict=True):
             cursor = self._cursors[row]
             self._protect(cursor, new)
             wanted = cursor.path[-count:].tolist()
             if not computed.issuperset(wanted):  # the cache has keys and values, but no logits
-                segments += _segments_again(row.tokens[-count:], cursor.path, computed)
+                branches += _branches_again(row.tokens[-count:], cursor.path, computed)
                 computed.update(wanted)
             reads += wanted
-        return Plan(segments, reads)
+        return Plan(branches, reads)
 
     def release(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -127,7 +127,7 @@ class PrefixTrie:
             claimed.append(node)
         return claimed
 
-    def _extend(self, cursor: _Cursor, tokens: Sequence[int], segments: list[Segment]) -> _Cursor:
+    def _extend(self, cursor: _Cursor, tokens: Sequence[int], branches: list[Branch]) -> _Cursor:
         if not tokens:
             return cursor
         node, slots, new = cursor.node, [], []
@@ -139,9 +139,9 @@ class PrefixTrie:
             slots.append(node.slot)
         path = np.concatenate([cursor.path, slots])
         if new:
-            if segments and len(new) < len(path) and segments[-1].path[-1] == path[-len(new) - 1]:
-                new = segments.pop().tokens + new
-            segments.append(Segment(new, path))
+            if branches and len(new) < len(path) and branches[-1].path[-1] == path[-len(new) - 1]:
+                new = branches.pop().tokens + new
+            branches.append(Branch(new, path))
         return _Cursor(node, path)
 
     def _take_slot(self) -> int:
@@ -181,7 +181,7 @@ class PrefixTrie:
         return len(self._protected) + len(self._probation)
 
     def _evict(self) -> None:
-        """Free the oldest idle node of a segment, and any nodes on probation below it."""
+        """Free the oldest idle node of a branch, and any nodes on probation below it."""
         is_probation_full = len(self._probation) > self.idle_limit // _PROBATION_SHARE
         oldest = next(iter(self._probation if is_probation_full else self._protected))
         assert oldest.parent is not None
@@ -204,25 +204,25 @@ def _descend(node: _Node, tokens: Iterable[int]) -> tuple[_Node, int]:
     return node, length
 
 
-def _segments_again(tokens: list[int], path: np.ndarray, computed: set[int]) -> Iterator[Segment]:
-    """Segments for those of a path's last tokens that no segment computes yet."""
+def _branches_again(tokens: list[int], path: np.ndarray, computed: set[int]) -> Iterator[Branch]:
+    """Branches for those of a path's last tokens that no branch computes yet."""
     start = len(path) - len(tokens)
     for is_computed, group in groupby(range(start, len(path)), lambda i: path[i] in computed):
         if not is_computed:
             depths = list(group)
-            yield Segment([tokens[depth - start] for depth in depths], path[: depths[-1] + 1])
+            yield Branch([tokens[depth - start] for depth in depths], path[: depths[-1] + 1])
 
 
-def chunked(segments: Iterable[Segment], size: int) -> Iterator[list[Segment]]:
-    """The segments in order, cut where needed into groups of at most `size` tokens."""
-    chunk: list[Segment] = []
+def chunked(branches: Iterable[Branch], size: int) -> Iterator[list[Branch]]:
+    """The branches in order, cut where needed into groups of at most `size` tokens."""
+    chunk: list[Branch] = []
     room = size
-    for tokens, path in segments:
+    for tokens, path in branches:
         while len(tokens) >= room:
-            yield [*chunk, Segment(tokens[:room], path[: len(path) - len(tokens) + room])]
+            yield [*chunk, Branch(tokens[:room], path[: len(path) - len(tokens) + room])]
             tokens, chunk, room = tokens[room:], [], size
         if tokens:
-            chunk.append(Segment(tokens, path))
+            chunk.append(Branch(tokens, path))
             room -= len(tokens)
     if chunk:
         yield chunk

@@ -19,7 +19,7 @@ from ..common import (
 )
 from ..inputs import claim_stdin, read_lines
 from ..output import report
-from .conversation import GREETING, MAX_REPLY_TOKENS, Conversation, Message
+from .conversation import GREETING, MAX_REPLY_TOKENS, Conversation
 from .session import Session
 from .settings import FIXED_OPTIONS
 
@@ -38,7 +38,7 @@ def command(
     file: str | None,
     source: ProgramSource,
     params: Params,
-    messages: list[Message] | None,
+    messages: list[dict[str, Any]] | None,
     model: ModelChoice,
     options: dict[str, Any],
     as_json: bool,

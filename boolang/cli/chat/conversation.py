@@ -15,8 +15,6 @@ from ..samples import first_variant
 if TYPE_CHECKING:
     from ...vm import VM, Piece
 
-Message = dict[str, Any]
-
 GREETING = [{"role": "user", "content": "Hello"}]  # to try a program before anyone has spoken
 MAX_REPLY_TOKENS = 2048  # by default; a reasoning model needs far more than `run`'s 100
 
@@ -28,7 +26,7 @@ class Conversation:
         program: Program,
         params: Params,
         options: Mapping[str, Any],
-        messages: list[Message],
+        messages: list[dict[str, Any]],
     ) -> None:
         self._vm, self.messages = vm, messages
         # The header's options move out of the program, so that they can be unset like any other.
@@ -108,7 +106,7 @@ class Conversation:
         ]
         self._retries = 0
 
-    def _asked(self) -> list[Message]:
+    def _asked(self) -> list[dict[str, Any]]:
         """The messages up to the one that the last reply answers."""
         if not self.turns:
             raise BoolangError("there is no message to answer yet")

@@ -8,7 +8,7 @@ from boolang.backends.trie.prefixes import PrefixTrie, chunked
 
 
 def computed(plan):
-    return sum(len(segment.tokens) for segment in plan.segments)
+    return sum(len(branch.tokens) for branch in plan.branches)
 
 
 def test_shared_prefixes_are_computed_once_and_each_step_adds_a_node_a_row():
@@ -57,7 +57,7 @@ def test_last_positions_are_computed_once_whether_cached_or_new():
     trie = PrefixTrie(100)
     ask(trie, [1, 2, 3, 4, 5])
     plan = trie.plan([Row((1, 2), [3, 4]), Row((1, 2), [3, 4, 5, 6])], [1, 5])
-    assert sorted(token for segment in plan.segments for token in segment.tokens) == [2, 3, 4, 5, 6]
+    assert sorted(token for branch in plan.branches for token in branch.tokens) == [2, 3, 4, 5, 6]
     assert plan.reads == [3, 1, 2, 3, 4, 5]
 
 
@@ -74,8 +74,8 @@ def test_every_token_sees_exactly_its_own_prefix(script, idle_limit):
         rows = rows[leaving:] + [Row(tuple(prompt), []) for prompt in prompts]
         counts = [min(len(row.output) + 1, 1 + (i + leaving) % 3) for i, row in enumerate(rows)]
         plan, fresh = trie.plan(rows, counts), {}
-        for chunk in chunked(plan.segments, 3):
-            assert sum(len(segment.tokens) for segment in chunk) <= 3
+        for chunk in chunked(plan.branches, 3):
+            assert sum(len(branch.tokens) for branch in chunk) <= 3
             for tokens, path in chunk:
                 for depth, token in enumerate(tokens, len(path) - len(tokens)):
                     prefix = [cache[slot][-1] for slot in path[:depth]]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...trie.attention import AttentionLayer
-from ...trie.prefixes import Segment
+from ...trie.prefixes import Branch
 from ..trie_runner import TrieRunner
 from . import Kernel
 from .matrix import Arena, MatrixStruct, call_in_parallel, floats
@@ -178,28 +178,26 @@ class NativeRunner(TrieRunner):
         slot_floats = model.depth * model.kv_heads * 2 * (model.width + -model.width % lanes)
         self.cache = PagedCache(self._kernel.page_slots, slot_floats)
 
-    def _run(self, segments: list[Segment], wanted: set[int]) -> tuple[list[int], Tensor]:
+    def _run(self, branches: list[Branch], wanted: set[int]) -> tuple[list[int], Tensor]:
         model = self._description.struct
         tokens: list[int] = []
         positions: list[int] = []
         path_starts: list[int] = []
         reads: dict[int, int] = {}  # a token's place in the pass, by its slot
         start = 0
-        for segment in segments:
-            reads |= {
-                slot: i for i, slot in enumerate(segment.slots, len(tokens)) if slot in wanted
-            }
-            tokens += segment.tokens
-            positions += range(len(segment.path) - len(segment.tokens), len(segment.path))
-            path_starts += [start] * len(segment.tokens)
-            start += len(segment.path)
+        for branch in branches:
+            reads |= {slot: i for i, slot in enumerate(branch.slots, len(tokens)) if slot in wanted}
+            tokens += branch.tokens
+            positions += range(len(branch.path) - len(branch.tokens), len(branch.path))
+            path_starts += [start] * len(branch.tokens)
+            start += len(branch.path)
         if min(tokens) < 0 or max(tokens) >= model.embedding.outputs:
             raise IndexError(f"a token is outside the vocabulary of {model.embedding.outputs}")
         if 0 < model.places.outputs <= max(positions):
             raise IndexError(f"a row is longer than the context of {model.places.outputs}")
 
         self.cache.reserve(self._trie.slot_count)
-        paths = np.concatenate([segment.path for segment in segments])
+        paths = np.concatenate([branch.path for branch in branches])
         arrays = [
             np.asarray(each, dtype=np.int64)
             for each in (tokens, positions, paths, path_starts, list(reads.values()))
