@@ -28,4 +28,4 @@ def variant_tokens(
     vm: boolang.VM, program: boolang.Program, params: dict[str, str] | None = None
 ) -> list[list[int]]:
     """The distinct variants as the VM tokenises them, for a baseline to start from."""
-    return [list(tokens) for tokens in vm.prepare(program, params)._prompt.sequences]
+    return [list(view.tokens) for view in vm.prepare(program, params)._prompt.views]

@@ -71,12 +71,16 @@ def compile_source(
     check_text_size(fold(tree, lambda node, sizes: _measure(node, sizes, max_variants)).text)
     _check_names(tree)
     code = fold(tree, _emit)
-    loads = tuple(_tidy(load, register, tree) for register, load in enumerate(code.loads))
+    loads = tuple(
+        _tidy(load, f"variant {register}", tree) for register, load in enumerate(code.loads)
+    )
     if judge := misplaced_judge(loads, code.combines):
         hint = f"write {{TEXT}}&{judge}, with no other operator on the judge's side"
         raise CompileError("a judge can only be the right side of &", _place(judge, tree), hint)
     header = replace(header, dialect=None if dialect == DEFAULT_DIALECT else dialect)
-    return Compiled(Program(loads, tuple(code.combines), header, source.text), find_slips(tree))
+    plain = None if header.tuned is None else _tidy(_ungrouped(tree), "the plain prompt", tree)
+    program = Program(loads, tuple(code.combines), header, source.text, plain)
+    return Compiled(program, find_slips(tree))
 
 
 def contrast(positive: Program, negative: Program, weight: float) -> Program:
@@ -194,6 +198,13 @@ def _join_leftwards(operands: list[_Code], ops: list[Op], weights: list[Weight])
     return _Code(loads, combines)
 
 
+def _ungrouped(node: Node) -> Load:
+    """What stands outside all braces, up to the first operator there."""
+    while isinstance(node, Chain):
+        node = node.children[0]
+    return tuple(child.part for child in node.children if isinstance(child, Leaf))
+
+
 def _merged(parts: Iterable[Part]) -> Iterator[Part]:
     """The parts, with adjacent texts joined."""
     for kind, run in groupby(parts, type):
@@ -203,7 +214,7 @@ def _merged(parts: Iterable[Part]) -> Iterator[Part]:
             yield from run
 
 
-def _tidy(load: Load, register: int, tree: Node) -> Load:
+def _tidy(load: Load, name: str, tree: Node) -> Load:
     """A finished variant: its directives first, texts joined, and no newlines before a role."""
     directives, load = split_directives(load)
     parts: list[Part] = []
@@ -212,7 +223,7 @@ def _tidy(load: Load, register: int, tree: Node) -> Load:
         if isinstance(part, Role):
             if not in_message and (preamble := "".join(map(str, parts)).strip()):
                 raise CompileError(
-                    f"variant {register} has text before its first role: {excerpt(preamble)}",
+                    f"{name} has text before its first role: {excerpt(preamble)}",
                     _place(part, tree),
                     r"start it with \@system or \@user, or make the text a \# comment",
                 )

@@ -60,8 +60,8 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 class VM:
     """A loaded model that runs programs. Calls from several threads share its passes.
 
-    Wherever an option is left out or None, the program's header decides, and then the default.
-    `messages` is a conversation for the program to steer.
+    Wherever an option is left out or None, the program's header decides, then a chat model's own
+    settings, and then the default. `messages` is a conversation for the program to steer.
     """
 
     def __init__(
@@ -123,10 +123,9 @@ class VM:
     ) -> list[Completion]:
         """Continue the program `n` times."""
         common = {"n": n, "max_tokens": max_tokens, "greedy": greedy, "seed": seed, "stop": stop}
-        request = Request.of(
-            program, params, messages, common | options, logits_processors=logits_processors
-        )
-        return self._finish(_warned(self._engine.generation(request))).completions
+        more: dict[str, Any] = {"messages": messages, "logits_processors": logits_processors}
+        job = self.prepare(program, params, **more, **common, **options)
+        return self._finish(_warned(job)).completions
 
     def stream(
         self, program: Program, params: Params | None = None, **options: Any
@@ -169,7 +168,8 @@ class VM:
     ) -> GenerationJob:
         """`generate` as a job for `run` or a `Scheduler`. Bad input is refused here."""
         more = {"logits_processors": logits_processors, "logprobs": logprobs, "explain": explain}
-        return self._engine.generation(Request.of(program, params, messages, options, **more))
+        request = Request.of(program, params, messages, options, self._engine.defaults, **more)
+        return self._engine.generation(request)
 
     def prepare_score(
         self,

@@ -12,7 +12,7 @@ import boolang
 
 from .paths import GOLDEN
 
-PROGRAMS = {"v1": 1, "v1-promptarray": 1, "v2": 2, "v2-bans": 2}  # and its bytecode's version
+PROGRAMS = {"v1": 1, "v1-promptarray": 1, "v2": 2, "v2-bans": 2, "v3-tuned": 3}
 CONVERSATION = GOLDEN / "conversation-v1.json"
 
 

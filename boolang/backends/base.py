@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -66,6 +66,9 @@ class Backend(ABC):
 
     encoder_decoder: bool = False
     """True if the output starts afresh, in a context of its own, and does not extend the prompt."""
+
+    sampling_defaults: Mapping[str, Any] = {}
+    """How its authors say to sample, by the options' names. They count for a chat model alone."""
 
     def __init__(
         self,

@@ -31,6 +31,8 @@ from .steps import Step, combined_sharpness
 
 Params = Mapping[str, str | int | float]
 
+SYSTEM = Param("system")
+
 
 class Segment(NamedTuple):
     text: str
@@ -138,7 +140,9 @@ def parameter_values(names: Sequence[str], given: Params) -> dict[str, str]:
     if missing := [name for name in names if given.get(name) is None]:
         raise OptionError(
             f"no value for the parameter{'s' * (len(missing) > 1)} {listed(missing)}",
-            hint=f"give --set {missing[0]}=VALUE, or params= in Python",
+            hint="give --system FILE, or a system message"
+            if missing[0] == SYSTEM.name
+            else f"give --set {missing[0]}=VALUE, or params= in Python",
         )
     for name in names:
         if isinstance(given[name], bool) or not isinstance(given[name], str | Real):
@@ -157,19 +161,39 @@ def fill_loads(loads: Sequence[Load], values: Mapping[str, str]) -> tuple[Varian
     return tuple(_fill(load, values) for load in loads)
 
 
+def system_hole(side: str) -> Param:
+    """What takes the place of `\\(system)` when a caller's system message fills it."""
+    return Param(f"{side} {SYSTEM.name}")
+
+
 def _fill(load: Load, values: Mapping[str, str]) -> Variant:
-    messages: list[tuple[Role | None, list[Segment]]] = [(None, [])]
+    messages: list[tuple[Role | None, list[str | Param]]] = [(None, [])]
     for part in load:
         if isinstance(part, Role):
             messages.append((part, []))
-        elif isinstance(part, Param):
-            messages[-1][1].append(Segment(values[part.name], literal=True))
-        elif isinstance(part, str):
-            messages[-1][1].append(Segment(part, literal=False))
-    return tuple(
-        Message(role.name, tuple(text), role.details) if role else Message(None, tuple(text))
-        for role, text in messages[1:] or messages
+        elif isinstance(part, str | Param):
+            messages[-1][1].append(part)
+    messages = messages[1:] or messages
+    kept = [message for message in messages if not _is_absent_system(*message, values)]
+    return tuple(_message(role, parts, values) for role, parts in kept or messages)
+
+
+def _is_absent_system(
+    role: Role | None, parts: list[str | Param], values: Mapping[str, str]
+) -> bool:
+    """An empty `\\(system)` alone is no message, so that the template's own default applies."""
+    match role, parts:
+        case Role("system"), [Param(name)]:
+            return name.split()[-1] == SYSTEM.name and not values[name]
+    return False
+
+
+def _message(role: Role | None, parts: list[str | Param], values: Mapping[str, str]) -> Message:
+    segments = tuple(
+        Segment(values[part.name], True) if isinstance(part, Param) else Segment(part, False)
+        for part in parts
     )
+    return Message(role.name, segments, role.details) if role else Message(None, segments)
 
 
 def fill_directives(loads: Sequence[Load], values: Mapping[str, str]) -> tuple[Directives, ...]:

@@ -27,7 +27,7 @@ from ..common.terms import (
 from .instructions import Combine, Load
 
 FORMAT = "boolang-bytecode"
-VERSION = 2
+VERSION = 3
 _FIELDS = {"format", "version", "header", "loads", "combines"}
 _MARKS_A_VARIANT = 16  # allowed on top of the limit, so that max_variants can be raised at will
 _UP_TO_A_MARK = r'(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]'
@@ -52,14 +52,18 @@ def check_marks(text: str, max_variants: int) -> None:
         )
 
 
-def encode(loads: Sequence[Load], combines: Sequence[Combine], header: Header) -> str:
-    document = {
+def encode(
+    loads: Sequence[Load], combines: Sequence[Combine], header: Header, plain: Load | None
+) -> str:
+    document: dict[str, object] = {
         "format": FORMAT,
         "version": VERSION,
         "header": header.to_table(),
         "loads": [[_encode_value(part) for part in load] for load in loads],
         "combines": [_encode_combine(combine) for combine in combines],
     }
+    if plain is not None and header.tuned is not None:
+        document["plain"] = [_encode_value(part) for part in plain]
     return to_json(document) + "\n"
 
 
@@ -85,7 +89,7 @@ def _encode_combine(combine: Combine) -> list[object]:
 
 def decode(
     data: str | bytes, max_variants: int
-) -> tuple[tuple[Load, ...], tuple[Combine, ...], Header]:
+) -> tuple[tuple[Load, ...], tuple[Combine, ...], Header, Load | None]:
     """The file's parts, each well formed. Whether they fit together is the verifier's question."""
     check_bytecode_size(len(data))
     try:
@@ -108,11 +112,13 @@ def decode(
         )
     match document:
         case {"header": dict(table), "loads": list(loads), "combines": list(combines)} if (
-            document.keys() == _FIELDS
+            document.keys() - {"plain"} == _FIELDS
         ):
             check_variant_count(len(loads), max_variants)
             header = _decode_header(table)
-            return tuple(map(_decode_load, loads)), tuple(map(_decode_combine, combines)), header
+            plain = _decode_load(document["plain"]) if "plain" in document else None
+            variants = tuple(map(_decode_load, loads))
+            return variants, tuple(map(_decode_combine, combines)), header, plain
     raise damaged("it must hold a header, loads and combines, and nothing else")
 
 

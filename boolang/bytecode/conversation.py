@@ -4,13 +4,14 @@ The new holes have a space in their names, so no source can name one.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..common.display import listed
 from ..common.errors import OptionError
 from ..common.terms import ROLES, Judge, Param, Role
+from .binding import SYSTEM, Params, system_hole
 from .instructions import Load, has_roles, split_directives
 from .program import Program
 
@@ -64,6 +65,10 @@ def takes_input(program: Program) -> bool:
     return any(INPUT in load for load in program.loads)
 
 
+def takes_system(program: Program) -> bool:
+    return any(SYSTEM in load for load in program.loads)
+
+
 def with_prompt(program: Program, text: str, side: str = "prompt") -> Filled:
     """The text fills `\\(input)`, or else follows the program. `side` names the new hole."""
     is_chat = program.header.options.get("chat") or any(map(has_roles, program.loads))
@@ -71,16 +76,28 @@ def with_prompt(program: Program, text: str, side: str = "prompt") -> Filled:
         return with_messages(program, [{"role": "user", "content": text}], side)
     hole = Param(f"{side} text")
     ending = () if takes_input(program) else (hole,)
-    loads = tuple(
-        _with_input(load, hole) + (() if _is_judged(load) else ending) for load in program.loads
-    )
-    return replace(program, loads=loads), {hole.name: text}
+
+    def filled(load: Load) -> Load:
+        return _swapped(load, INPUT, hole) + (() if _is_judged(load) else ending)
+
+    return _with_each_load(program, filled), {hole.name: text}
 
 
-def with_messages(program: Program, messages: Messages, side: str = "message") -> Filled:
+def with_system(messages: Messages | None, system: str | None) -> list[dict[str, Any]] | None:
+    """The messages, with this text in place of any system message that they have."""
+    if system is None:
+        return None if messages is None else check_messages(messages)
+    others = [each for each in check_messages(messages or []) if each["role"] != "system"]
+    return [{"role": "system", "content": system}, *others]
+
+
+def with_messages(
+    program: Program, messages: Messages, side: str = "message", *, params: Params | None = None
+) -> Filled:
     """The last user message fills `\\(input)`, after the history. Or else all follow the program.
 
-    The caller's opening system messages go straight after the program's, to be joined to it.
+    The caller's opening system messages fill `\\(system)`, unless `params` does. Otherwise they go
+    straight after the program's, to be joined to it.
     """
     checked = check_messages(messages)
     if not checked:
@@ -94,11 +111,17 @@ def with_messages(program: Program, messages: Messages, side: str = "message") -
     )
     system_end = _after_system(turns)
     system, turns = turns[:system_end], turns[system_end:]
+    system_filler = SYSTEM
+    if system and takes_system(program) and (params or {}).get(SYSTEM.name) is None:
+        texts = [values.pop(hole.name) for hole in holes[: system_end // 2]]
+        system, system_filler = (), system_hole(side)
+        values[system_filler.name] = "\n\n".join(filter(None, texts))
     question = _last_user(turns) if takes_input(program) else None
 
     def steered(load: Load) -> Load:
+        load = _swapped(load, SYSTEM, system_filler)
         if question is not None:
-            load = _with_input(load, holes[(system_end + question) // 2])
+            load = _swapped(load, INPUT, holes[(system_end + question) // 2])
         if _is_judged(load):
             return load
         directives, load = split_directives(load)
@@ -112,7 +135,12 @@ def with_messages(program: Program, messages: Messages, side: str = "message") -
         place = _after_system(load)
         return directives + (load[:place] + system + load[place:] or (Role("user"),))
 
-    return replace(program, loads=tuple(map(steered, program.loads))), values
+    return _with_each_load(program, steered), values
+
+
+def _with_each_load(program: Program, change: Callable[[Load], Load]) -> Program:
+    plain = None if program.plain_load is None else change(program.plain_load)
+    return replace(program, loads=tuple(map(change, program.loads)), plain_load=plain)
 
 
 def _role_of(message: Mapping[str, Any]) -> Role:
@@ -137,5 +165,5 @@ def _last_user(load: Load) -> int | None:
     return max((place for place, role in _roles(load) if role == "user"), default=None)
 
 
-def _with_input(load: Load, hole: Param) -> Load:
-    return tuple(hole if part == INPUT else part for part in load)
+def _swapped(load: Load, old: Param, new: Param) -> Load:
+    return tuple(new if part == old else part for part in load)

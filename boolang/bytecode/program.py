@@ -1,12 +1,13 @@
 """A compiled program, and the ways in and out of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..common.display import listed
 from ..common.errors import BoolangWarning, OptionError, did_you_mean
 from ..common.header import Header
 from ..common.limits import MAX_VARIANTS, check_text_size
+from ..common.options import BANS
 from ..common.terms import DEFAULT_DIALECT, Judge, Last, Param, Role, UseModel
 from . import boolc
 from .binding import (
@@ -20,7 +21,7 @@ from .binding import (
 from .instructions import Combine, Load, has_roles, load_size, split_directives
 from .listing import format_listing
 from .steps import resolve_steps
-from .verifier import verify
+from .verifier import verify, verify_plain
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +32,8 @@ class Program:
     combines: tuple[Combine, ...]
     header: Header = field(default_factory=Header, hash=False)
     source: str | None = field(default=None, compare=False)  # if it was compiled from text
+    plain_load: Load | None = None
+    """With `[tuned]`: what stands outside the source's braces."""
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
@@ -60,17 +63,34 @@ class Program:
         return [variant_text(variant) for variant in fill_loads(self.loads, values)]
 
     def first_variant(self) -> "Program":
-        """The plain prompt: variant 0 alone, with the same header."""
-        directives, parts = split_directives(self.loads[0])
+        """Variant 0 alone, with the same header."""
+        return self._alone(self.loads[0], self.header)
+
+    def plain(self) -> "Program":
+        """The plain prompt: the user's own if `tune` wrote this, and otherwise variant 0."""
+        options = self.header.options
+        kept = {name: options[name] for name in options if name not in self.steering_options}
+        header = replace(self.header, options=kept, tuned=None)
+        if self.plain_load == ():  # it adds nothing to a conversation, not even an empty message
+            return Program(((),), (), header)
+        return self._alone(self.plain_load or self.loads[0], header)
+
+    @property
+    def steering_options(self) -> tuple[str, ...]:
+        """The options that the plain prompt goes without, whoever gives them."""
+        return () if self.header.tuned is None else (*BANS, "backtrack", "cutoff")
+
+    def _alone(self, load: Load, header: Header) -> "Program":
+        directives, parts = split_directives(load)
         if not has_roles(parts) and any(map(has_roles, self.loads)):
             parts = (Role("user"), *parts)
-        return Program((directives + parts,), (), self.header)
+        return Program((directives + parts,), (), header)
 
     def disassemble(self) -> str:
         return format_listing(self.loads, self.combines, self.header)
 
     def dumps(self) -> str:
-        return boolc.encode(self.loads, self.combines, self.header)
+        return boolc.encode(self.loads, self.combines, self.header, self.plain_load)
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.loads)} variants>"
@@ -101,7 +121,9 @@ def unused_parameters(program: Program, params: Params | None) -> list[BoolangWa
 
 def loads(data: str | bytes, max_variants: int = MAX_VARIANTS) -> Program:
     """The program that `Program.dumps` wrote, verified."""
-    program = Program(*boolc.decode(data, max_variants))
-    check_text_size(sum(map(load_size, program.loads)))
-    verify(program.loads, program.combines, program.header)
-    return program
+    variants, combines, header, plain = boolc.decode(data, max_variants)
+    check_text_size(sum(map(load_size, variants)))
+    verify(variants, combines, header)
+    if plain is not None:
+        verify_plain(plain, variants[0], header)
+    return Program(variants, combines, header, plain_load=plain)

@@ -1,7 +1,7 @@
 """One call's program, values and options, checked once. Making one needs no model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..common.display import brief
@@ -45,16 +45,26 @@ class Request:
         params: Params | None,
         messages: Messages | None,
         options: Mapping[str, Any],
+        defaults: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> "Request":
-        """With the messages put into the program, and the options over those of its header."""
+        """With the messages put in, and the options over the header's, over the model's own."""
         check_program(program)
-        resolved = resolve_options(program.header.options, options)
+        resolved = resolve_options(defaults or {}, program.header.options, options)
         texts: Params = {}
         if messages is not None:
-            program, texts = with_messages(program, messages)
+            program, texts = with_messages(program, messages, params=params)
         given = [name for name, value in options.items() if value is not None]
         return cls(program, {**(params or {}), **texts}, resolved, given, **fields)
+
+    def plain(self) -> "Request":
+        """The same call of the program's plain prompt, with only the values that it uses."""
+        program = self.program.plain()
+        params = {name: value for name, value in self.params.items() if name in program.parameters}
+        dropped = self.program.steering_options
+        options = replace(self.options, **{name: getattr(Options, name) for name in dropped})
+        given = [name for name in self.given if name not in dropped]
+        return replace(self, program=program, params=params, options=options, given=given)
 
 
 def check_bound(program: Program, given: Collection[str], trusts_header: bool = True) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ..common.header import Header
-from ..common.limits import check_model_count
-from ..common.terms import DEFAULT_DIALECT, DIALECTS, Judge, Op, Role, UseModel
+from ..common.limits import check_model_count, check_text_size
+from ..common.terms import DEFAULT_DIALECT, DIALECTS, Judge, Op, Param, Role, UseModel
 from .boolc import damaged
-from .instructions import Combine, Load, has_roles, misplaced_judge, split_directives
+from .instructions import Combine, Load, has_roles, load_size, misplaced_judge, split_directives
 
 _CONTRASTS = (Op.NOT, Op.DIVIDE, Op.AUTO)
 
@@ -29,6 +29,17 @@ def verify(loads: Sequence[Load], combines: Sequence[Combine], header: Header) -
     check_model_count(len(names))
     if misplaced_judge(loads, combines):
         raise damaged("a judge is not the right side of &")
+
+
+def verify_plain(plain: Load, first: Load, header: Header) -> None:
+    """It is the first variant with groups deleted, so it needs no other values."""
+    if header.tuned is None:
+        raise damaged("it has a plain prompt, and no [tuned] table")
+    verify([plain], (), header)
+    holes = {part for part in plain if isinstance(part, Param)}
+    if not holes <= set(first):
+        raise damaged("its plain prompt has a parameter that the first variant lacks")
+    check_text_size(load_size(plain))
 
 
 def _verify_combines(combines: Sequence[Combine], registers: int, dialect: str) -> None:

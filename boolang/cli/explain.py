@@ -9,13 +9,12 @@ from ..common.files import write_file
 from .common import (
     ModelChoice,
     ProgramSource,
+    conversation_options,
     json_option,
-    messages_option,
     param_options,
     program_options,
     run_options,
     scoring_model_options,
-    with_header_bans,
 )
 from .output import check_output_path, console, echo, echo_json, report
 from .samples import shortfall
@@ -33,7 +32,7 @@ _STYLES = {"raised": "green", "lowered": "red"}
 @click.argument("file", required=False)
 @program_options
 @param_options
-@messages_option
+@conversation_options
 @scoring_model_options
 @run_options(without=["n", "speculate"])
 @json_option
@@ -54,7 +53,6 @@ def command(
 ) -> None:
     """Generate, and show what the operators did at each token."""
     program = source.load_or_blank(file) if messages else source.load(file)
-    options = with_header_bans(program, options)
     if html:
         check_output_path(html, file)
     vm = model.load(program, params, messages)

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
@@ -13,11 +14,13 @@ from ..bytecode.conversation import check_messages
 from ..common.ban_files import parse_ban_regexes, parse_bans
 from ..common.display import listed
 from ..common.errors import BoolangError, BoolangWarning, OptionError
-from ..common.files import decode_text, open_file, read_bytes
+from ..common.files import FilePath, decode_text, open_file, read_bytes
 from ..common.json_text import parse_json
 from ..common.limits import MAX_SOURCE_BYTES, check_source_size
 from ..common.terms import NAME
 
+_MODEL_FILES = ["*config.json", "*model*.safetensors*", "*model*.bin", "chat_template.*"]
+_TOKENIZER_FILES = ["tokenizer.*", "vocab.*", "merges.txt"]
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -89,6 +92,11 @@ def read_messages(path: str) -> list[dict[str, Any]]:
         raise OptionError(f"{name}: {error.message}", hint=error.hint) from None
 
 
+def read_system(path: str) -> str:
+    """A system prompt, as it is but for the newlines at its end."""
+    return _read(path, "the system prompt").rstrip("\n")
+
+
 def holds_messages(path: str) -> bool:
     """Whether the file is a list of messages and nothing more."""
     try:
@@ -117,11 +125,32 @@ def claim_stdin(purpose: str) -> BinaryIO:
     claimed = click.get_current_context().meta.setdefault("stdin", purpose)
     if claimed != purpose:
         raise click.UsageError(f"Standard input cannot hold both {claimed} and {purpose}.")
+    note_read("/dev/stdin")  # the shell may have opened a file as it
     return sys.stdin.buffer
+
+
+def files_read() -> list[Path]:
+    """The files that this command's flags and its program's header have named so far."""
+    context = click.get_current_context(silent=True)
+    return context.meta.setdefault("files read", []) if context else []
+
+
+def model_files(name: str | None) -> list[Path]:
+    """The files that loading this model would read, if it is a path."""
+    if not name or not os.path.isdir(name):
+        return [Path(name)] if name else []
+    return [
+        path for pattern in _MODEL_FILES + _TOKENIZER_FILES for path in Path(name).glob(pattern)
+    ]
+
+
+def note_read(*paths: FilePath) -> None:
+    files_read().extend(map(Path, paths))
 
 
 def _read(path: str, purpose: str) -> str:
     if path == "-":
         return decode_text(read_bytes(claim_stdin(purpose), "<stdin>", MAX_SOURCE_BYTES), "<stdin>")
-    with open_file(os.path.expanduser(path)) as stream:
+    note_read(expanded := os.path.expanduser(path))
+    with open_file(expanded) as stream:
         return decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path)

@@ -8,6 +8,8 @@ import click
 
 from ..common.display import printable, to_json
 from ..common.errors import BoolangError
+from ..common.files import check_not_input
+from .inputs import files_read
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -62,11 +64,10 @@ def echo_table(
 
 
 def check_output_path(path: Path, *inputs: str | None) -> None:
-    """Refuse, before any work is done, a path that cannot be written or that is an input."""
+    """Refuse, before any work is done, a path that cannot be written or that is an input.
+
+    `inputs` are the command's arguments. The files behind its shared flags are known already.
+    """
     if not path.parent.is_dir():
         raise BoolangError(f"cannot write {path}: there is no folder {path.parent}")
-    for name in inputs:
-        if name and path.exists() and Path(name).exists() and path.samefile(name):
-            raise BoolangError(
-                f"{path} is the input, so it is not overwritten", hint="name another"
-            )
+    check_not_input(path, [*(Path(name) for name in inputs if name), *files_read()])

@@ -16,7 +16,6 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .masked_common import load_reader, masked_model_options
 from .output import echo, echo_json, report
@@ -70,7 +69,6 @@ def command(
     if arguments.count("-") > 1:
         raise click.UsageError("Standard input can hold the program or the text, not both.")
     program, files = source.load_first(arguments)
-    options = with_header_bans(program, options)
     if len(files) > 1:
         raise click.UsageError("Give one text file.")
     text = None

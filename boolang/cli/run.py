@@ -14,16 +14,15 @@ from ..common.options import Options, resolve_options
 from .common import (
     ModelChoice,
     ProgramSource,
+    conversation_options,
     json_option,
-    messages_option,
     model_options,
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .output import console, echo_json, progress_bar, report
-from .samples import SamplePrinter, first_variant, sample_record, shortfall
+from .samples import SamplePrinter, plain_call, sample_record, shortfall
 
 if TYPE_CHECKING:
     from ..vm import VM, Piece
@@ -33,10 +32,10 @@ if TYPE_CHECKING:
 @click.argument("file", required=False)
 @program_options
 @param_options
-@messages_option
+@conversation_options
 @model_options
 @run_options()
-@click.option("--compare", is_flag=True, help="Show the first variant's plain text beside it.")
+@click.option("--compare", is_flag=True, help="Show the plain prompt's text beside it.")
 @json_option
 def command(
     file: str | None,
@@ -53,7 +52,6 @@ def command(
     FILE is a .bool or .boolc file, or - for standard input. Flags override its header.
     """
     program = source.load_or_blank(file) if messages else source.load(file)
-    options = with_header_bans(program, options)
     if compare and resolve_options(program.header.options, options).seed is None:
         options["seed"] = secrets.randbits(32)
     request = _Request(model.load(program, params, messages), program, params, messages, options)
@@ -75,7 +73,10 @@ class _Request:
 
     @property
     def settings(self) -> Options:
-        return resolve_options(self.program.header.options, self.options)
+        from ..vm import engine_of
+
+        layers = engine_of(self.vm).defaults, self.program.header.options, self.options
+        return resolve_options(*layers)
 
     def records(self, streams: bool = False) -> Iterator[dict[str, Any]]:
         """Each sample, once it is whole. With `streams`, its text is printed as it comes."""
@@ -119,8 +120,8 @@ class _Request:
 
 def _compare(request: _Request, as_json: bool) -> None:
     steered, settings = list(request.records()), request.settings
-    program, params = first_variant(request.program, request.params)
-    plain = dataclasses.replace(request, program=program, params=params)
+    program, params, options = plain_call(request.program, request.params, request.options)
+    plain = dataclasses.replace(request, program=program, params=params, options=options)
     pairs = zip(plain.records(), steered, strict=True)
     if as_json:
         for plain_record, record in pairs:

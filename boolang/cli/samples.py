@@ -44,10 +44,16 @@ class SamplePrinter:
         self._is_reasoning = False
 
 
-def first_variant(program: Program, params: Params) -> tuple[Program, Params]:
-    """The unsteered program, with only the values that it uses."""
-    first = program.first_variant()
-    return first, {name: value for name, value in params.items() if name in first.parameters}
+def plain_call(
+    program: Program, params: Params, options: Mapping[str, Any]
+) -> tuple[Program, Params, dict[str, Any]]:
+    """The plain prompt, with only the values and the options that it uses."""
+    plain = program.plain()
+    return (
+        plain,
+        {name: value for name, value in params.items() if name in plain.parameters},
+        {name: value for name, value in options.items() if name not in program.steering_options},
+    )
 
 
 def sample_record(pieces: Sequence["Piece"]) -> dict[str, Any]:

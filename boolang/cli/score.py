@@ -10,8 +10,8 @@ from ..common.options import SCORING_OPTIONS, resolve_options
 from .common import (
     ModelChoice,
     ProgramSource,
+    conversation_options,
     json_option,
-    messages_option,
     param_options,
     program_options,
     run_options,
@@ -24,7 +24,7 @@ from .output import echo, echo_json, report
 @click.argument("arguments", nargs=-1, metavar="[FILE] CONTINUATION...")
 @program_options
 @param_options
-@messages_option
+@conversation_options
 @scoring_model_options
 @run_options(*SCORING_OPTIONS)
 @json_option

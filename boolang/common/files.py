@@ -7,7 +7,7 @@ import io
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -67,6 +67,15 @@ def read_text(path: FilePath) -> str:
 
 def read_stream(stream: BinaryIO, name: str) -> str:
     return decode_text(read_bytes(stream, name, MAX_TEXT_BYTES), name).rstrip("\n")
+
+
+def check_not_input(output: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse an output that is one of the inputs, by whatever name or link."""
+    for path in inputs:
+        if path and os.path.isfile(output) and os.path.exists(path) and output.samefile(path):
+            raise BoolangError(
+                f"{output} is the input, so it is not overwritten", hint="name another"
+            )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """A program's own settings: what its header says, and its bytecode keeps."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .display import listed
@@ -11,8 +13,10 @@ from .options import RULES, checked, flag_name, resolve_options
 from .terms import NAME, check_dialect
 
 BAN_FILE = "ban-file"  # in source alone: compiling adds the file's bans to `ban`
-_KEYS = ["model", "dialect", "models", "params", "labels", *map(flag_name, RULES)]
+_KEYS = ["model", "dialect", "models", "params", "labels", "tuned", *map(flag_name, RULES)]
 _SOURCE_KEYS = [*_KEYS, BAN_FILE]
+_TUNED_TEXTS = ("habits", "instead", "avoid", "avoid-regex", "want")
+_TUNED_KEYS = [*_TUNED_TEXTS, "grader", "thresholds", "fitted"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,10 @@ class Header:
     models: Mapping[str, str] = field(default_factory=dict)
     labels: str | tuple[str, ...] = ()
     """What `batch` and `tune` choose among: texts, or the column that lists each row's."""
+    tuned: Mapping[str, Any] | None = None
+    """What `tune` wrote the program for, under the table's own keys. It changes no token."""
+    files: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+    """The ban files that were read for it."""
 
     def to_table(self) -> dict[str, Any]:
         """The settings under their header keys."""
@@ -32,6 +40,7 @@ class Header:
         table["labels"] = self.labels or None
         table["models"] = dict(self.models) or None
         table["params"] = dict(self.params) or None
+        table["tuned"] = None if self.tuned is None else dict(self.tuned)
         return {key: value for key, value in table.items() if value is not None}
 
     @classmethod
@@ -52,9 +61,10 @@ class Header:
         params = _defaults(settings.pop("params", {}))
         models = _models(settings.pop("models", {}))
         labels = _labels(settings.pop("labels", ()))
+        tuned = _tuned(settings.pop("tuned")) if "tuned" in settings else None
         options = {name: checked(name, value) for name, value in settings.items()}
         resolve_options(options)  # refuses those that cannot stand together
-        return cls(model, dialect, options, params, models, labels)
+        return cls(model, dialect, options, params, models, labels, tuned)
 
 
 def _check_size(key: str, value: object) -> None:
@@ -82,6 +92,32 @@ def _labels(labels: object) -> str | tuple[str, ...]:
         message = "labels must be a list of two texts or more, or the name of a column"
         raise OptionError(message, hint='as in labels = ["yes", "no"]')
     return texts
+
+
+def _tuned(table: object) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise OptionError("tuned must be a table: a [tuned] line, then key = value lines")
+    try:
+        tuned = json.loads(json.dumps(table, allow_nan=False))
+    except (TypeError, ValueError):
+        raise OptionError("[tuned] can hold no date, time, inf or nan") from None
+    for key, value in tuned.items():
+        if key not in _TUNED_KEYS:
+            hint = did_you_mean(key, _TUNED_KEYS) or f"its keys are {listed(_TUNED_KEYS)}"
+            raise OptionError(f"unknown key {key:.60} in [tuned]", hint=hint)
+        if key in _TUNED_TEXTS and not _is_list_of(value, str):
+            raise OptionError(f"{key} in [tuned] must be a list of texts")
+    if not isinstance(tuned.get("grader", ""), str):
+        raise OptionError("grader in [tuned] must be a name in quotes")
+    if "thresholds" in tuned:
+        thresholds, habits = tuned["thresholds"], tuned.get("habits", ())
+        if not _is_list_of(thresholds, int, float) or len(thresholds) != len(habits):
+            raise OptionError("thresholds in [tuned] must be a list of numbers, one for each habit")
+    return tuned
+
+
+def _is_list_of(value: object, *kinds: type) -> bool:
+    return isinstance(value, list) and all(type(each) in kinds for each in value)
 
 
 def _models(models: object) -> dict[str, str]:

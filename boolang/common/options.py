@@ -83,9 +83,7 @@ class Options:
     calibrate: bool = _option(True, _FLAG, "Give a temperature one meaning in every expression.")
     ban: tuple[str, ...] = _option((), _WORDS, "Never write this word; apolog* is a stem.")
     ban_regex: tuple[str, ...] = _option((), _TEXTS, "Take back each match of this pattern.")
-    backtrack: bool = _option(
-        False, _FLAG, "Take a banned phrase back whole, and go on from there."
-    )
+    backtrack: bool = _option(True, _FLAG, "Take a banned phrase back whole, not its last token.")
     stop: tuple[str, ...] = _option((), _TEXTS, "End a sample before this text.")
     choices: tuple[str, ...] = _option((), _TEXTS, "Write one of these texts.")
     regex: str | None = _option(None, _TEXT, "Write a match of this pattern.")
@@ -133,6 +131,8 @@ SCORING_OPTIONS = _names("prompt", "scoring")
 GENERATION_OPTIONS = _names("prompt", "sampling")
 SERVED_OPTIONS = tuple(option.name for option in fields(Options) if option.metadata["served"])
 CONSTRAINTS = ("choices", "regex", "json_schema")
+BANS = ("ban", "ban_regex")
+SAMPLERS = ("temperature", "top_k", "top_p", "min_p")  # to give one is to ask for a random draw
 
 
 def flag_name(name: str) -> str:
@@ -192,7 +192,10 @@ def _as_table(value: Any) -> dict[str, Any] | None:
 
 
 def resolve_options(*layers: Mapping[str, Any]) -> Options:
-    """The defaults, overridden by each layer in turn. A value of None overrides nothing."""
+    """The defaults, overridden by each layer in turn. A value of None overrides nothing.
+
+    Bans add up, and a sampling option turns an earlier layer's `greedy` off.
+    """
     settled: dict[str, Any] = {}
     for layer in layers:
         given = {name: checked(name, value) for name, value in layer.items() if value is not None}
@@ -203,5 +206,9 @@ def resolve_options(*layers: Mapping[str, Any]) -> Options:
             settled = {name: value for name, value in settled.items() if name not in CONSTRAINTS}
         if "template_args" in given:
             given["template_args"] = settled.get("template_args", {}) | given["template_args"]
+        for name in given.keys() & BANS:
+            given[name] = tuple(dict.fromkeys((*settled.get(name, ()), *given[name])))
+        if given.keys() & SAMPLERS:
+            settled.pop("greedy", None)
         settled |= given
     return Options(**settled)

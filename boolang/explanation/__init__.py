@@ -98,6 +98,9 @@ class Explanation(Sequence[TokenRecord]):
             self.source,
             whole_page=whole_page,
             ops=self.ops,
+            about_plain="the plain prompt is what stands outside the braces"
+            if any(record.plain != record.variants[0] for record in self)
+            else "variant 0 is the plain prompt",
             settings=self._settings(),
             whole_variants=self.variants if is_cut else [],
             reasoning=self.reasoning,

@@ -14,7 +14,7 @@ from .characters import ends_inside_character, labels
 from .figures import chance, times
 from .outline import Outline
 from .records import TokenRecord
-from .sentence import action, causes, sentence
+from .sentence import action, causes, rewording, sentence
 from .table import mix
 
 STYLESHEET = Path(__file__).with_name("record.css")
@@ -39,7 +39,7 @@ def templates() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(chance=chance, times=times, tint=tint, mix=mix)
-    environment.globals.update(action=action, causes=causes, sentence=sentence)
+    environment.globals.update(action=action, causes=causes, rewording=rewording, sentence=sentence)
     return environment
 
 

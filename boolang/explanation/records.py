@@ -62,6 +62,8 @@ class TokenRecord:
     before: float
     after: float
     """The token's calibrated probability without the program's negatives, and with them."""
+    plain: float
+    """Its probability under the plain prompt, which is variant 0 but in a tuned program."""
     variants: list[float]
     """The token's probability under each variant, in register order."""
     ops: list[OpRecord]
@@ -70,7 +72,7 @@ class TokenRecord:
     """The tokens that the negatives moved most."""
     gained: list[Shift] = field(default_factory=list)
     lost: list[Shift] = field(default_factory=list)
-    """The tokens that the whole program moved most: `before` is under variant 0 alone."""
+    """The tokens that the whole program moved most: `before` is under the plain prompt."""
     token_bytes: list[int] = field(default_factory=list)
     """The token in UTF-8, which may be part of a character."""
     allowed: int | None = None
@@ -86,8 +88,8 @@ class TokenRecord:
 
     @property
     def change(self) -> float:
-        """How many times likelier the token is than under the plain prompt, variant 0."""
-        return ratio(self.variants[0], self.after)
+        """How many times likelier the token is than under the plain prompt."""
+        return ratio(self.plain, self.after)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -31,12 +31,17 @@ class Cause(NamedTuple):
 
 
 def causes(record: TokenRecord) -> list[Cause]:
-    """Register 0 starts as the plain prompt, so the factors multiply to the record's `change`."""
+    """The factors, with that of `rewording`, multiply to the record's `change`."""
     found, probability = [], record.variants[0]
     for index, op in enumerate(record.ops):
         found.append(Cause(index, op, None if op.left else ratio(probability, op.calibrated)))
         probability = probability if op.left else op.calibrated
     return found
+
+
+def rewording(record: TokenRecord) -> float:
+    """What a tuned program's first variant does to the plain prompt, before any op."""
+    return ratio(record.plain, record.variants[0])
 
 
 def action(outline: Outline, cause: Cause) -> str:
@@ -55,7 +60,7 @@ def taken_back(record: TokenRecord) -> str:
 
 def _steering_sentence(outline: Outline, record: TokenRecord, label: Label) -> str:
     subject = str(label)[0].upper() + str(label)[1:]
-    plain, steered = chance(record.variants[0]), chance(record.after)
+    plain, steered = chance(record.plain), chance(record.after)
     if record.is_reasoning:
         return f"{subject} had {plain} under the plain prompt, and reasoning is not steered."
     if record.allowed == 1:
@@ -65,7 +70,10 @@ def _steering_sentence(outline: Outline, record: TokenRecord, label: Label) -> s
     effects = [
         f"{action(outline, cause)} {_effect(factor)}" for factor, cause in _strongest(record)
     ]
-    if plain == steered and all(size(factor) < _NOTICEABLE for factor, _ in _strongest(record)):
+    factors = [factor for factor, _ in _strongest(record)]
+    if size(reworded := rewording(record)) >= _NOTICEABLE:
+        effects.insert(0, f"the wording of variant 0 {_effect(reworded)}")
+    if plain == steered and all(size(factor) < _NOTICEABLE for factor in [reworded, *factors]):
         return f"{subject} has {plain}, as it does under the plain prompt."
     start = f"{subject} went from {plain} under the plain prompt to {steered}"
     return f"{start}: {', and '.join(effects)}." if effects else f"{start}."

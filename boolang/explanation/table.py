@@ -23,15 +23,16 @@ def columns(records: Sequence[TokenRecord], labels: Sequence[Label]) -> list[Col
         return []
     found = [
         Column("token", list(map(str, labels)), "token"),
-        Column("plain", [percent(record.variants[0]) for record in records]),
+        Column("plain", [percent(record.plain) for record in records]),
     ]
-    if records[0].ops:
+    is_reworded = any(record.plain != record.variants[0] for record in records)
+    if records[0].ops or is_reworded:
         found.append(Column("steered", [percent(record.after) for record in records]))
         found.append(Column("change", [times(record.change) for record in records]))
     found.append(Column("allowed", [f"{r.allowed:,}" if r.allowed else "" for r in records]))
     each_op = list(zip(*(record.ops for record in records), strict=True))
     found += [column for ops in each_op for column in _notes(ops)]
-    for register in range(1, len(records[0].variants)):
+    for register in range(0 if is_reworded and each_op else 1, len(records[0].variants)):
         cells = [percent(record.variants[register]) for record in records]
         found.append(Column(f"v{register}", cells, "detail"))
     for ops in each_op[:-1]:  # the last is `steered`

@@ -128,14 +128,6 @@ class Backtracker:
                 return True
         return False
 
-    def note_refusal(self, token: int) -> None:
-        """The sampler would have drawn this token, had it not been forbidden."""
-        if not (self._bans.backtracks or self.here.constraint or token in self.here.refused):
-            notes.info(
-                "a ban refused the token that would have completed it, which can leave a "
-                "misspelling or a broken phrase; --backtrack takes the whole match back"
-            )
-
     def push(
         self,
         token: int,

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from ..bytecode.request import Request, check_bound
 from ..common.display import brief
 from ..common.errors import ModelError, OptionError
 from ..common.grammar import checked_grammar, grammar_of
-from ..common.options import GENERATION_OPTIONS, PROMPT_OPTIONS, SCORING_OPTIONS
+from ..common.options import GENERATION_OPTIONS, PROMPT_OPTIONS, SCORING_OPTIONS, checked
 from ..common.terms import NAME
 from .generation import GenerationJob
 from .judges import JudgeFunction
@@ -46,6 +47,8 @@ class Engine:
         """`settings` are the device, the dtype and the like, for whatever is loaded by name."""
         self._main, self.bound, self._settings = Model(backend), dict(bound), settings
         self.source = source
+        self.defaults = _sampling_defaults(backend)
+        """The options that the main model asks for. A header and a caller override them."""
         if warning := unknown_markers(backend.tokenizer):
             warnings.warn(warning, stacklevel=3)
         self._models = dict.fromkeys([_identity(source), _identity(backend)], self._main)
@@ -155,6 +158,16 @@ def check_bindings(models: object) -> None:
             raise OptionError(f"a model's name is letters, digits and _, not {brief(name)}")
         if not (isinstance(source, str | os.PathLike | Backend) or callable(source)):
             raise OptionError(f"{name} must be bound to a name, a path, a Backend or a function")
+
+
+def _sampling_defaults(backend: Backend) -> dict[str, Any]:
+    """A base model's config is for one demonstration or another, so only a chat model's counts."""
+    declared = backend.sampling_defaults if backend.tokenizer.chat_template else {}
+    defaults = {}
+    for name, value in declared.items():
+        with suppress(OptionError):  # a slip in someone else's file must not stop every run
+            defaults[name] = checked(name, 0 if (name, value) == ("top_k", -1) else value)
+    return defaults
 
 
 def _identity(source: ModelSource) -> object:

@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ from .backtracking import Backtracker, Bans
 from .job import Footprint, Job, Task
 from .judges import Candidates
 from .model import Model, Query
-from .operators import Register
+from .operators import Prediction, Register
 from .policy import NoTokenLeft, Policy
 from .prompt import Prompt, View, Views
 from .reasoning import THINK, ReasoningSplitter
@@ -57,7 +57,7 @@ class Piece(str):
     logprob: float | None = None
     """With `logprobs=`: the token's log-probability under the program, uncalibrated."""
     plain_logprob: float | None = None
-    """With `logprobs=`: its log-probability under the first variant alone."""
+    """With `logprobs=`: its log-probability under the plain prompt."""
     top_logprobs: Sequence[tuple[int, float]] = ()
     """With `logprobs=k`: the k likeliest token ids, each with its log-probability."""
     record: TokenRecord | None = None
@@ -111,7 +111,7 @@ class GenerationJob(Job):
         with about_option("ban_regex"):
             self._bans = Bans(prompt) if options.ban or options.ban_regex else None
         self._constraint = None if grammar is None else _compiled(grammar, prompt)
-        self._logprobs, self._explain = prompt.request.logprobs, prompt.request.explain
+        self._explain = prompt.request.explain
         # These would act on NaN before the draw finds it.
         self._checks_first = bool(
             self._bans or self._explain or prompt.has_judges or prompt.request.logits_processors
@@ -151,6 +151,17 @@ def _transcript(prompt: Prompt) -> Transcript:
     splitter = ReasoningSplitter(markers, tokenizer, prompt.open_turn)
     stops = StopFilter(prompt.options.stop, tokenizer.special_spellings)
     return Transcript(prompt.detokenizer(), splitter, stops)
+
+
+class _Draw(NamedTuple):
+    """A token, and what it was drawn from."""
+
+    token: int
+    result: Register
+    scores: Tensor  # as the sampler had them, before temperature and truncation
+    allowed: Tensor | None
+    tracer: Tracer | None
+    is_steered: bool
 
 
 class _Sample(Task):
@@ -205,56 +216,87 @@ class _Sample(Task):
 
     def _write(self, logprobs: dict[View, Tensor]) -> bool:
         """Choose a token and append it. Returns False if a ban sends the sample back."""
-        job, prompt, transcript = self._job, self._prompt, self._transcript
-        plain = logprobs[prompt.first]
-        token = self._reasoning_token(plain)
-        is_steered = token is None
-        constraint = self._constraint if is_steered else None
-        allowed = constraint.allowed() if constraint else None
-        candidates = (
-            Candidates(transcript.written, transcript.peek, allowed) if is_steered else None
-        )
-        registers = prompt.registers(logprobs, candidates)
-        tracer = Tracer(prompt, job._policy, registers) if job._explain else None
-        result = Register(plain, 1.0)
-        if is_steered or tracer:
-            result = job._policy.evaluate(registers, observer=tracer.observe if tracer else None)
-        bans, scores = self._backtracker, [plain]
+        reasoning = self._draw_reasoning(logprobs)
         try:
-            if token is None:
-                token = job._policy.choose(
-                    registers,
-                    self._key(len(self._output)),
-                    result=result,
-                    allowed=allowed,
-                    forbids=bans.forbids if bans and bans.is_refusing else None,
-                    on_refusal=bans.note_refusal if bans else None,
-                    on_scores=scores.append,
-                    before=prompt.preceding_tokens,
-                    output=self._output,
-                )
+            draw = reasoning or self._draw_answer(logprobs)
         except NoTokenLeft as error:
-            if not bans:
+            if not self._backtracker:
                 raise
-            bans.leave_dead_end(error)
+            self._backtracker.leave_dead_end(error)
             return False
-        piece = self._append(token, constraint)
-        piece._is_reasoning = not is_steered
-        if count := prompt.request.targets:
-            piece._target = target_of(scores[-1], token, count, bans if is_steered else None)
-        if tracer:
-            piece.record = tracer.record(token, result, allowed, is_steered)
-        if job._logprobs is not None:
-            piece._measure(result.logprobs if is_steered else plain, plain, job._logprobs)
-        if not bans:
-            self._publish(piece)
-            return True
-        if piece.record:
-            piece.record = replace(piece.record, taken_back=list(bans.here.taken_back))
-        has_many = bool((result.logprobs > -math.inf).count_nonzero() >= _FEW_CHOICES)
-        is_last = piece.finish_reason is not None
+        piece = self._append(draw.token, None if reasoning else self._constraint)
+        self._describe(piece, draw, logprobs[self._prompt.plain])
+        if self._backtracker:
+            return self._hold(piece, draw, self._backtracker)
+        self._publish(piece)
+        return True
+
+    def _draw_reasoning(self, logprobs: dict[View, Tensor]) -> _Draw | None:
+        """The first variant's own next token, if that is still no part of the answer."""
+        job, splitter, first = self._job, self._transcript.splitter, logprobs[self._prompt.first]
+        if splitter.is_answering:
+            return None
+        token = job._reasoning_policy.choose(
+            [first],
+            self._key(len(self._output)),
+            forbids=self._is_end if self._constraint else None,
+            output=self._output,
+        )
+        if not splitter.precedes_answer(token):
+            return None
+        tracer = self._evaluate(self._prompt.registers(logprobs))[1] if job._explain else None
+        return _Draw(token, Register(first, 1.0), first, None, tracer, is_steered=False)
+
+    def _draw_answer(self, logprobs: dict[View, Tensor]) -> _Draw:
+        transcript, bans = self._transcript, self._backtracker
+        allowed = self._constraint.allowed() if self._constraint else None
+        candidates = Candidates(transcript.written, transcript.peek, allowed)
+        registers = self._prompt.registers(logprobs, candidates)
+        result, tracer = self._evaluate(registers)
+        scores: list[Tensor] = []
+        token = self._job._policy.choose(
+            registers,
+            self._key(len(self._output)),
+            result=result,
+            allowed=allowed,
+            forbids=bans.forbids if bans and bans.is_refusing else None,
+            on_scores=scores.append,
+            before=self._prompt.preceding_tokens,
+            output=self._output,
+        )
+        return _Draw(token, result, scores[0], allowed, tracer, is_steered=True)
+
+    def _evaluate(self, registers: list[Prediction]) -> tuple[Register, Tracer | None]:
+        policy = self._job._policy
+        tracer = Tracer(self._prompt, policy, registers) if self._job._explain else None
+        return policy.evaluate(registers, observer=tracer.observe if tracer else None), tracer
+
+    def _describe(self, piece: Piece, draw: _Draw, plain: Tensor) -> None:
+        """Give the piece what the request asked to know of its token."""
+        request, bans = self._prompt.request, self._backtracker
+        piece._is_reasoning = not draw.is_steered
+        if request.targets:
+            refusing = bans if draw.is_steered else None
+            piece._target = target_of(draw.scores, draw.token, request.targets, refusing)
+        if draw.tracer:
+            record = draw.tracer.record(
+                draw.token, draw.result, plain, draw.allowed, draw.is_steered
+            )
+            piece.record = (
+                replace(record, taken_back=list(bans.here.taken_back)) if bans else record
+            )
+        if request.logprobs is not None:
+            piece._measure(draw.result.logprobs, plain, request.logprobs)
+
+    def _hold(self, piece: Piece, draw: _Draw, bans: Backtracker) -> bool:
+        """Publish the pieces that no ban can take back now. Returns False if one just has."""
+        choices = (draw.result.logprobs > -math.inf).count_nonzero()
         if not bans.push(
-            token, transcript, self._constraint, is_last=is_last, has_many_choices=has_many
+            draw.token,
+            self._transcript,
+            self._constraint,
+            is_last=piece.finish_reason is not None,
+            has_many_choices=bool(choices >= _FEW_CHOICES),
         ):
             return False
         self._held.append(piece)
@@ -273,19 +315,6 @@ class _Sample(Task):
             self._held.pop()
         if self._speculator:
             self._speculator.go_back(here.position)
-
-    def _reasoning_token(self, plain: Tensor) -> int | None:
-        """The plain prompt's own next token, if that is still no part of the answer."""
-        splitter, output = self._transcript.splitter, self._output
-        if splitter.is_answering:
-            return None
-        token = self._job._reasoning_policy.choose(
-            [plain],
-            self._key(len(output)),
-            forbids=self._is_end if self._constraint else None,
-            output=output,
-        )
-        return token if splitter.precedes_answer(token) else None
 
     def _is_end(self, token: int) -> bool:
         """gpt-oss closes its reasoning with a token that some list among its EOS tokens."""

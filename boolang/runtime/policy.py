@@ -53,7 +53,6 @@ class Policy:
         result: Register | None = None,
         allowed: Tensor | None = None,
         forbids: Forbids | None = None,
-        on_refusal: Callable[[int], None] | None = None,
         on_scores: Callable[[Tensor], None] | None = None,
         before: Sequence[int] = (),
         output: Sequence[int] = (),
@@ -61,8 +60,8 @@ class Policy:
         """Evaluate, calibrate, constrain, adjust, cut off, process, ban and draw.
 
         `result` saves evaluating again. `allowed` is a mask over the vocabulary, and `forbids` is
-        asked only about tokens that matter. `on_refusal` gets a forbidden token that would have
-        been drawn, and `on_scores` what is drawn from. `before` and `output` are the tokens so far.
+        asked only about tokens that matter. `on_scores` gets what is drawn from. `before` and
+        `output` are the tokens so far.
         """
         options = self._options
         result = result or self.evaluate(variants)
@@ -76,18 +75,7 @@ class Policy:
             scores = self._cut_off(self._processed(adjusted, before, output), variants, forbids)
         if on_scores:
             on_scores(scores)
-        if not (forbids and on_refusal):
-            return draw(scores, options, key, forbids)
-        refused: list[int] = []
-
-        def noting(token: int) -> bool:
-            refused.extend([token] if forbids(token) else ())
-            return refused[-1:] == [token]
-
-        token = draw(scores, options, key, noting)
-        if refused and (wanted := draw(scores, options, key)) in refused:
-            on_refusal(wanted)
-        return token
+        return draw(scores, options, key, forbids)
 
     def _adjusted(self, scores: Tensor, output: Sequence[int]) -> Tensor:
         options = self._options

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..backends.base import Row
-from ..bytecode.binding import variant_text
+from ..bytecode.binding import Variant, variant_text
 from ..bytecode.program import bind, unused_parameters
 from ..bytecode.request import Request
 from ..common.display import excerpt
@@ -128,19 +128,19 @@ class Prompt:
         if request.token_ids is None:
             self._sources = self._find_sources(models, judges)
         else:
-            self._sources = [self._fitted(View(model, tuple(request.token_ids)), 0)]
-        self.views = Views(dict.fromkeys(s for s in self._sources if isinstance(s, View)))
-        self.first = next(iter(self.views))
-        """Variant 0, the plain prompt."""
+            self._sources = [_fitted(View(model, tuple(request.token_ids)), "variant 0", ())]
+        views = [source for source in self._sources if isinstance(source, View)]
+        self.first = self.plain = views[0]
+        """`plain` is what a token is compared with. It is variant 0, but in a tuned program."""
+        if self.program.plain_load is not None and (
+            request.explain or request.logprobs is not None
+        ):
+            self.plain = self._plain_view(models, views)
+        self.views = Views(dict.fromkeys([*views, self.plain]))
         self.has_judges = any(isinstance(source, JudgedVariant) for source in self._sources)
         self.room = min(view.room for view in self.views)
         """How many tokens fit after the longest variant."""
         self.eos_ids = frozenset(i for model in self.views.by_model for i in model.backend.eos_ids)
-
-    @property
-    def sequences(self) -> list[tuple[int, ...]]:
-        """The distinct variants' tokens. The first is variant 0."""
-        return [view.tokens for view in self.views]
 
     @property
     def preceding_tokens(self) -> tuple[int, ...]:
@@ -184,7 +184,7 @@ class Prompt:
         options = self.options
         needs = {
             "template_args": (self.is_chat, "a chat"),
-            "backtrack": (not options.backtrack or bool(options.ban or options.ban_regex), "a ban"),
+            "backtrack": (options.backtrack or bool(options.ban or options.ban_regex), "a ban"),
             "judge_top_k": (self.has_judges, "a judge"),
             "overlap": (any(step.op is Op.PA_OR for step in self.binding.steps), "promptarray's |"),
         }
@@ -256,41 +256,53 @@ class Prompt:
                 continue
             model = models[name] if name else self.model
             if (key := (variant, model, last)) not in by_variant:
-                view = self._view(register, model, last)
+                view, rendering = self._view(f"variant {register}", variant, model, last)
+                if register == 0:
+                    self._rendering = rendering
                 by_variant[key] = by_tokens.setdefault((view.tokens, model, last), view)
             sources.append(by_variant[key])
         return sources
 
-    def _view(self, register: int, model: Model, last: int | None) -> View:
-        variant, backend = self.binding.variants[register], model.backend
+    def _plain_view(self, models: Mapping[str, Model], others: Sequence[View]) -> View:
+        binding = bind(self.program.plain(), self.request.params)
+        (variant,), ((name, last, _),) = binding.variants, binding.directives
+        view, _ = self._view(
+            "the plain prompt", variant, models[name] if name else self.model, last
+        )
+        return next((other for other in others if vars(other) == vars(view)), view)
+
+    def _view(
+        self, label: str, variant: Variant, model: Model, last: int | None
+    ) -> tuple[View, Rendering]:
+        backend = model.backend
         if last and backend.encoder_decoder:
             message = "\\[last] needs a model whose output extends its prompt"
             raise ModelError(message, hint="use a decoder-only model, such as GPT-2")
         size = sum(len(message.text) for message in variant)
         if not last and size > (backend.context_length or math.inf) * LONGEST_TOKEN:
-            raise self._too_long(register, model, "far more tokens")
+            raise _too_long(label, variant, model, "far more tokens")
         arguments = self.options.template_args
         rendering = model.encoder.render(variant, self.is_chat, arguments, self._skips_reasoning)
         self._warnings += rendering.warnings
-        if register == 0:
-            self._rendering = rendering
         view = View(model, *model.encoder.tokens(rendering, self.options.start_token), last)
         if last:
             view = View(model, view.window([]), view.start, last)
-        return self._fitted(view, register)
+        return _fitted(view, label, variant), rendering
 
-    def _fitted(self, view: View, register: int) -> View:
-        if len(view.tokens) > (view.model.backend.context_length or math.inf):
-            raise self._too_long(register, view.model, f"{len(view.tokens):,} tokens, more")
-        return view
 
-    def _too_long(self, register: int, model: Model, size: str) -> ContextError:
-        text = variant_text(self.binding.variants[register])
-        return ContextError(
-            f"variant {register} has {size} than the model's context of "
-            f"{model.backend.context_length:,}" + (f": {excerpt(text)}" if text else ""),
-            hint="shorten it, or use a model with a longer context",
-        )
+def _fitted(view: View, label: str, variant: Variant) -> View:
+    if len(view.tokens) > (view.model.backend.context_length or math.inf):
+        raise _too_long(label, variant, view.model, f"{len(view.tokens):,} tokens, more")
+    return view
+
+
+def _too_long(label: str, variant: Variant, model: Model, size: str) -> ContextError:
+    text = variant_text(variant)
+    return ContextError(
+        f"{label} has {size} than the model's context of "
+        f"{model.backend.context_length:,}" + (f": {excerpt(text)}" if text else ""),
+        hint="shorten it, or use a model with a longer context",
+    )
 
 
 def _over_shared_tokens(blocks: Sequence[Tensor], width: int) -> list[Tensor]:

@@ -27,7 +27,7 @@ class Tracer:
         self._seen.append((step, left, right, result))
 
     def record(
-        self, token: int, result: Register, allowed: Tensor | None, is_steered: bool
+        self, token: int, result: Register, plain: Tensor, allowed: Tensor | None, is_steered: bool
     ) -> TokenRecord:
         """`allowed` is the constraint's mask. A token that is not steered is part of reasoning."""
         tokenizer = self._prompt.tokenizer
@@ -42,7 +42,8 @@ class Tracer:
             scores = scores if allowed is None else scores.where(allowed, -math.inf)
             return scores.softmax(-1).nan_to_num()
 
-        plain = before = after = chances(Register(first, 1.0))
+        before = after = chances(Register(first, 1.0))
+        unsteered = before if plain is first else chances(Register(plain, 1.0))
         seen = self._seen if is_steered else []
         if seen:
             before = chances(self._policy.evaluate(self._variants, negatives=False))
@@ -69,9 +70,10 @@ class Tracer:
         return TokenRecord(
             token_id=token,
             token=tokenizer.spell(token),
-            probability=_probability(result.logprobs if is_steered else first, token),
+            probability=_probability(result.logprobs, token),
             before=float(before[token]),
             after=float(after[token]),
+            plain=alone(0, plain),
             variants=[alone(*each) for each in enumerate(self._variants)],
             ops=[
                 OpRecord(
@@ -88,8 +90,8 @@ class Tracer:
             ],
             raised=largest(before, 1),
             lowered=largest(before, -1),
-            gained=largest(plain, 1),
-            lost=largest(plain, -1),
+            gained=largest(unsteered, 1),
+            lost=largest(unsteered, -1),
             token_bytes=spelling(token),
             allowed=None if allowed is None else int(allowed.sum()),
             is_reasoning=not is_steered,

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from ..common.ban_files import parse_bans
@@ -62,11 +63,13 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
         raise _first_fault(table, body, fence) from None
     for key, names in files.items():
         try:
-            bans = (*header.options.get("ban", ()), *_read_bans(names, folder))
+            paths = _ban_files(names, folder)
+            bans = (*header.options.get("ban", ()), *chain(*map(_read_bans, paths)))
         except BoolangError as error:
             place = error.span or _find_key(body, key) or fence
             raise CompileError(error.message, place, error.hint) from None
-        header = replace(header, options={**header.options, "ban": bans})
+        options = {**header.options, "ban": bans}
+        header = replace(header, options=options, files=(*header.files, *map(Path, paths)))
     return header, closing.end()
 
 
@@ -94,11 +97,11 @@ def place_in_header(source: Source, key: str | None, table: str | None = None) -
     return found or Span(source, closing.end(), closing.end())
 
 
-def _read_bans(names: object, folder: Path | None) -> list[str]:
+def _ban_files(names: object, folder: Path | None) -> list[str]:
     if folder is None:
         message = f"{BAN_FILE} is read only for a program that is itself loaded from a file"
         raise OptionError(message, hint='list the bans here, as ban = ["one", "another"]')
-    bans = []
+    paths = []
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, str):
             raise OptionError(f"{BAN_FILE} must be a path in quotes, or a list of them")
@@ -108,9 +111,13 @@ def _read_bans(names: object, folder: Path | None) -> list[str]:
         # The bans go into bytecode and explanations, so a stranger's program could leak a file.
         if not Path(path).resolve().is_relative_to(folder.resolve()):
             raise OptionError(f"{name:.200} is outside the program's folder", hint=_BESIDE)
-        with open_file(path) as stream:
-            bans += parse_bans(decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path), path)
-    return bans
+        paths.append(path)
+    return paths
+
+
+def _read_bans(path: str) -> list[str]:
+    with open_file(path) as stream:
+        return parse_bans(decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path), path)
 
 
 def _first_fault(table: dict[str, object], body: Span, fence: Span) -> CompileError:

@@ -19,7 +19,7 @@ def altered(source="a|b|c", **changes):
     return json.dumps(json.loads(boolang.compile(source).dumps()) | changes)
 
 
-@pytest.mark.parametrize("name", ["v1", "v1-promptarray", "v2", "v2-bans"])
+@pytest.mark.parametrize("name", ["v1", "v1-promptarray", "v2", "v2-bans", "v3-tuned"])
 def test_stored_source_and_bytecode_still_agree(name):
     program = boolang.load(GOLDEN / f"{name}.bool")
     assert boolang.load(GOLDEN / f"{name}.boolc") == program
@@ -165,7 +165,7 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("name", ["v1.boolc", "v2.boolc"])
+@pytest.mark.parametrize("name", ["v1.boolc", "v2.boolc", "v3-tuned.boolc"])
 @given(data=st.data())
 def test_any_damage_works_or_raises_our_error(name, data):
     document = holder = json.loads((GOLDEN / name).read_bytes())
@@ -183,4 +183,4 @@ def test_any_damage_works_or_raises_our_error(name, data):
     except boolang.BoolangError as error:
         assert str(error)
     else:
-        assert len(steps) == len(program.loads) - 1 and program.disassemble()
+        assert len(steps) == len(program.loads) - 1 and program.plain().disassemble()

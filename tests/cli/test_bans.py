@@ -89,21 +89,24 @@ def test_a_bad_file(cli, flag, text, words):
 
 
 @pytest.mark.parametrize(
-    "flags, written, lost",
+    "flags",
     [
-        ("--ban-file blue.txt", "green", None),
-        ("--ban-regex-file blue.txt", "green", None),
-        ("--ban red --ban blue", "green", None),
-        ("--ban blue", "red", "red"),
-        ("--ban black --ban-file blue.txt", "red", "red"),
-        ("--ban-regex blue", "pink", "pink"),
+        "--ban-file blue.txt",
+        "--ban-regex-file blue.txt",
+        "--ban red --ban blue",
+        "--ban blue",
+        "--ban black --ban-file blue.txt",
+        "--ban-regex blue",
     ],
 )
-def test_a_file_adds_to_the_headers_bans_and_a_flag_replaces_them(cli, flags, written, lost):
+def test_flags_and_files_add_to_the_headers_bans(cli, flags):
     result = cli("run", "p.bool", *flags.split())
-    assert result.stdout == f"{written}\n"
-    assert not lost or f'which bans "{lost}"' in result.stderr
-    assert ("warning" in result.stderr) == bool(lost)
+    assert (result.stdout, "warning" in result.stderr) == ("green\n", False)
+
+
+def test_so_do_arguments():
+    (completion,) = replying_vm(*COLOURS).generate(boolang.load("p.bool"), ban=["blue"])
+    assert completion.text == "green"
 
 
 def test_explain_shows_what_was_taken_back(cli):
@@ -135,11 +138,10 @@ def test_chat(cli, use_vm):
     assert [record["text"] for record in records(result)] == ["green", "black", "red"]
 
 
-def test_the_note_about_backtrack_comes_once_and_after_the_line(cli, use_vm):
+def test_a_note_comes_once_and_after_the_line(cli, use_vm):
     use_vm(replying_vm("a| red| one", "a| blue| one"))
     output = cli("run", "-e", ">", "--ban", "red", "--greedy", "-n", 2).output
-    assert output.count("--backtrack") == 1 and "a blue one\nnote: a ban refused" in output
-    assert "note" not in cli("run", "-e", ">", "--ban", "blue", "--greedy").output
+    assert output.count("note:") == 1 and "a blue one\nnote: this model keeps no" in output
 
 
 def test_a_header_names_files_beside_its_own(cli):

@@ -31,18 +31,19 @@ def reply(vm, **options):
     return completion.text
 
 
-def test_refusing_leaves_a_misspelling_and_backtracking_does_not(caplog):
+def test_a_ban_backtracks_unless_told_to_refuse(caplog):
     vm = replying_vm(*SIGH)
     caplog.set_level(logging.INFO, "boolang.notes")
-    assert reply(vm, ban="took a deep breath", backtrack=True) == "She sighed."
+    assert reply(vm, ban="took a deep breath") == "She sighed."
     assert reply(vm, ban="sighed") == "She took a deep breath."
+    assert reply(vm, ban="took a deep breath", backtrack=False) == "She took a deep breathe."
     assert "--backtrack" not in caplog.text and "reads the prompt again" in caplog.text
-    assert reply(vm, ban="took a deep breath") == "She took a deep breathe."
-    assert "--backtrack" in caplog.text
 
 
 def test_a_regex_always_backtracks():
-    assert reply(replying_vm(*SIGH), ban_regex=r"took a \w+ breath") == "She sighed."
+    assert (
+        reply(replying_vm(*SIGH), ban_regex=r"took a \w+ breath", backtrack=False) == "She sighed."
+    )
 
 
 @either_way
@@ -75,7 +76,7 @@ def test_with_each_kind_of_tokenizer(kind, backtrack):
 
 
 def test_a_whole_word_waits_for_what_follows():
-    options = {"ban": "cat", "backtrack": True}
+    options = {"ban": "cat"}
     assert reply(replying_vm("a| cat|egory", "a| dog"), **options) == "a category"
     for ending, more in [("|.", {}), ("", {}), ("|egory", {"max_tokens": 2})]:
         assert reply(replying_vm(f"a| cat{ending}", "a| dog"), **options, **more) == "a dog"
@@ -130,7 +131,7 @@ def test_a_stream_holds_back_only_what_could_be_taken_back():
         ("", 7),
     ]
     steps.clear()
-    assert [len(steps) for _ in vm.stream(ASK, **options)] == [1, 2, 3, 4, 5, 6, 7]
+    assert [len(steps) for _ in vm.stream(ASK, backtrack=False, **options)] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_counts_and_logprobs_are_those_of_the_tokens_that_stayed():

@@ -37,7 +37,7 @@ def read(source, messages=None, template=PLAIN, **options):
     vm = vm_with(template)
     job = vm.prepare(compile(source), messages=messages, **options)
     assert job.warnings == []
-    return [vm.tokenizer.decode(tokens, special=True) for tokens in job._prompt.sequences]
+    return [vm.tokenizer.decode(view.tokens, special=True) for view in job._prompt.views]
 
 
 @pytest.mark.parametrize(

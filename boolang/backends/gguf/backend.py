@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,12 @@ from .model import GgufModel, Placement, library
 from .sequences import Feed, SequenceTable
 from .tokenizer import GgufTokenizer
 
+_SAMPLING_KEYS = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+}
 _CACHE_SHARE = 0.25  # of the memory budget, at most, for prefixes kept between calls
 
 
@@ -48,7 +55,7 @@ class LlamaCppBackend(Backend):
         self._token_bytes, self._row_bytes = _probe(model, context)
         tokenizer = GgufTokenizer(model)
         super().__init__(tokenizer, model.context_length or None, tokenizer.end_ids)
-        self._model_name = os.fspath(path)
+        self._model_name, self.sampling_defaults = os.fspath(path), _declared_sampling(model)
         self.caches_prefixes = not model.is_recurrent  # its state cannot drop a wrong draft
         self.memory_budget = _budget(model)
         self._cell_limit = context.cell_limit = int(self.memory_budget) // max(1, self._token_bytes)
@@ -155,6 +162,15 @@ def _probe(model: GgufModel, context: Context) -> tuple[int, int]:
 
 def _has_nan(logits: np.ndarray) -> bool:
     return bool(np.isnan(logits[:, 0]).any())  # one that came through attention is in all of them
+
+
+def _declared_sampling(model: GgufModel) -> dict[str, float]:
+    """What the converter copied from generation_config.json."""
+    declared = {}
+    for name, (key, kind) in _SAMPLING_KEYS.items():
+        with suppress(ValueError):  # a key that is missing reads as ""
+            declared[name] = kind(model.metadata(f"general.sampling.{key}"))
+    return declared
 
 
 def _budget(model: GgufModel) -> int:

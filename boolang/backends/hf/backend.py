@@ -52,6 +52,7 @@ class TransformersBackend(Backend):
             wrapped, length and length - framing.added_tokens, families.declared_eos_ids(model)
         )
         self.encoder_decoder = framing.encoder_decoder
+        self.sampling_defaults = families.declared_sampling(model)
         self._model_name = getattr(model.config, "name_or_path", "")
 
         device, devices = model.device, {parameter.device for parameter in model.parameters()}

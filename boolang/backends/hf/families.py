@@ -171,3 +171,12 @@ def declared_eos_ids(model: Any) -> list[int]:
         declared = getattr(source, "eos_token_id", None)
         ids.extend([declared] if isinstance(declared, int) else declared or ())
     return ids
+
+
+def declared_sampling(model: Any) -> dict[str, Any]:
+    """What its generation_config.json sets. transformers leaves all else None."""
+    config = getattr(model, "generation_config", None)
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    declared = {name: getattr(config, name, None) for name in names}
+    declared["greedy"] = True if getattr(config, "do_sample", None) is False else None
+    return {name: value for name, value in declared.items() if value is not None}

@@ -9,17 +9,16 @@ from ...common.display import printable
 from ..common import (
     ModelChoice,
     ProgramSource,
+    conversation_options,
     json_option,
-    messages_option,
     model_options_for,
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from ..inputs import claim_stdin, read_lines
 from ..output import report
-from .conversation import GREETING, MAX_REPLY_TOKENS, Conversation
+from .conversation import MAX_REPLY_TOKENS, Conversation, greeting
 from .session import Session
 from .settings import FIXED_OPTIONS
 
@@ -30,7 +29,7 @@ DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @click.argument("file", required=False)
 @program_options
 @param_options
-@messages_option
+@conversation_options
 @model_options_for(DEFAULT_CHAT_MODEL)
 @run_options(without=FIXED_OPTIONS, shown_defaults={"max_tokens": MAX_REPLY_TOKENS})
 @json_option
@@ -53,11 +52,10 @@ def command(
     """
     claim_stdin("the lines of the conversation")
     program = source.load_or_blank(file)
-    options = with_header_bans(program, options)
     if program.header.options.get("n", 1) != 1:
         report("note", "chat draws one reply at a time, whatever the header's n; /retry redraws")
     model = dataclasses.replace(model, model=model.name(program, DEFAULT_CHAT_MODEL))
-    vm = model.load(program, params, GREETING)
+    vm = model.load(program, params, greeting(messages or []))
     conversation = Conversation(vm, program, params, options, messages or [])
     is_typed = sys.stdin.isatty()
     session = Session(conversation, as_json, is_typed)
@@ -68,10 +66,11 @@ def command(
             from .editor import typed_lines
 
             lines = typed_lines(conversation)
-        earlier = f", after {len(messages):,} earlier messages" if messages else ""
+        count = len(conversation.messages) if conversation.turns else 0
+        earlier = f", after {count:,} earlier messages" if count else ""
         leave = "Ctrl-D" if has_editor else "/exit"
-        greeting = f"Talking to {model.model}{earlier}. /help lists the commands; {leave} leaves."
-        click.secho(printable(greeting), err=True, dim=True)
+        welcome = f"Talking to {model.model}{earlier}. /help lists the commands; {leave} leaves."
+        click.secho(printable(welcome), err=True, dim=True)
     session.follow(lines)
     if session.had_error and not is_typed:
         raise click.exceptions.Exit(2)

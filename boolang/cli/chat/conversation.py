@@ -9,14 +9,26 @@ from typing import TYPE_CHECKING, Any
 from ...bytecode.binding import Params
 from ...bytecode.program import Program
 from ...common.errors import BoolangError
-from ...common.options import CONSTRAINTS, GENERATION_OPTIONS, RULES, resolve_options
-from ..samples import first_variant
+from ...common.options import (
+    CONSTRAINTS,
+    GENERATION_OPTIONS,
+    RULES,
+    SAMPLERS,
+    Options,
+    resolve_options,
+)
+from ..samples import plain_call
 
 if TYPE_CHECKING:
     from ...vm import VM, Piece
 
-GREETING = [{"role": "user", "content": "Hello"}]  # to try a program before anyone has spoken
 MAX_REPLY_TOKENS = 2048  # by default; a reasoning model needs far more than `run`'s 100
+
+
+def greeting(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """To try a program before anyone has spoken. It may need the system message."""
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    return [*system, {"role": "user", "content": "Hello"}]
 
 
 class Conversation:
@@ -44,7 +56,8 @@ class Conversation:
 
     def set_option(self, name: str, value: Any) -> None:
         """A list or a table gains the value, as it does from a repeated flag."""
-        rivals = set(CONSTRAINTS) - {name} if name in CONSTRAINTS else ()
+        rivals = set(CONSTRAINTS) - {name} if name in CONSTRAINTS else set()
+        rivals |= {"greedy"} if name in SAMPLERS else set()
         options = {key: kept for key, kept in self.options.items() if key not in rivals}
         if RULES[name].kind is tuple:
             value = (*options.get(name, ()), *value)
@@ -60,8 +73,19 @@ class Conversation:
     def _settle(self, params: dict[str, Any], options: dict[str, Any]) -> None:
         """Settings that the VM refuses change nothing."""
         options = {"max_tokens": MAX_REPLY_TOKENS} | options
-        self._vm.prepare(self.program, params, messages=GREETING, **options)
+        self._vm.prepare(self.program, params, messages=greeting(self.messages), **options)
         self.params, self.options = params, options
+
+    @property
+    def settings(self) -> Options:
+        from ...vm import engine_of
+
+        return resolve_options(engine_of(self._vm).defaults, self.options)
+
+    @property
+    def system(self) -> str | None:
+        """The caller's system message, if the conversation opens with one."""
+        return next((m["content"] for m in self.messages[:1] if m["role"] == "system"), None)
 
     @property
     def awaits_reply(self) -> bool:
@@ -80,9 +104,8 @@ class Conversation:
 
     def reply(self, plain: bool = False) -> Generator["Piece", None, None]:
         """A reply to the last message, which is not yet part of the conversation."""
-        steered = self.program, self.params
-        program, params = first_variant(*steered) if plain else steered
-        options = self.options | {"seed": self._seed()}
+        steered = self.program, self.params, self.options | {"seed": self._seed()}
+        program, params, options = plain_call(*steered) if plain else steered
         yield from self._vm.stream(program, params, messages=self._asked(), **options)
 
     def keep(self, text: str, reasoning: str | None) -> None:

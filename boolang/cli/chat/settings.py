@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
+from ...bytecode.binding import SYSTEM
 from ...common.display import excerpt, to_json
 from ...common.errors import OptionError, did_you_mean
-from ...common.options import GENERATION_OPTIONS, RULES, flag_name, resolve_options
+from ...common.options import GENERATION_OPTIONS, RULES, flag_name
 from ..common import run_options
 from .conversation import Conversation
 
@@ -46,8 +47,10 @@ def unset(conversation: Conversation, name: str) -> str:
 def shown(conversation: Conversation, only: str | None) -> str:
     """A line for one setting, or for each that is set."""
     values = {**conversation.program.header.params, **conversation.params}
+    if (system := conversation.system) is not None and SYSTEM.name not in conversation.params:
+        values[SYSTEM.name] = system
     params = {name: values[name] for name in _parameters(conversation)}
-    settled = resolve_options(conversation.options)
+    settled = conversation.settings
     lines = []
     for name in [only] if only else [*params, *conversation.options]:
         if name in params:

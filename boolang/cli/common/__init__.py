@@ -12,20 +12,21 @@ from .models import (
 from .options import run_options, with_header_bans
 from .programs import (
     ProgramSource,
+    conversation_options,
     load_file,
-    messages_option,
     param_options,
     program_options,
+    system_option,
     warn_without_running,
 )
 
 __all__ = [
     "ModelChoice",
     "ProgramSource",
+    "conversation_options",
     "json_option",
     "load_file",
     "loading",
-    "messages_option",
     "model_options",
     "model_options_for",
     "model_options_with",
@@ -34,6 +35,7 @@ __all__ = [
     "program_options",
     "run_options",
     "scoring_model_options",
+    "system_option",
     "warn_without_running",
     "with_header_bans",
 ]

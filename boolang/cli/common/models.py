@@ -18,7 +18,7 @@ from ...common.display import listed, printable
 from ...common.errors import BoolangWarning, OptionError
 from ...common.grammar import check_without_model
 from ...common.options import DEFAULT_MODEL, DTYPES, resolve_options
-from ..inputs import assignments
+from ..inputs import assignments, model_files, note_read
 from ..output import progress_bar
 from .groups import Decorator, option_group
 
@@ -38,6 +38,10 @@ class ModelChoice:
     models: Mapping[str, str] = dataclasses.field(default_factory=dict)  # from --with
     draft: str | None = None
 
+    def __post_init__(self) -> None:
+        for name in (self.model, self.draft, *self.models.values()):
+            note_read(*model_files(name))
+
     def name(self, program: Program | None = None, default: str = DEFAULT_MODEL) -> str:
         return self.model or (program and program.header.model) or default
 
@@ -51,7 +55,7 @@ class ModelChoice:
         if program is None:
             return self._load(self.name(), [])
         if params is not None:
-            filled, texts = with_messages(program, messages or [])
+            filled, texts = with_messages(program, messages or [], params=params)
             bind(filled, {**params, **texts})
         return self.load_for_all([program])
 

@@ -1,15 +1,12 @@
 """The flags made from the table of options."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
 from ...bytecode.program import Program
-from ...common.display import excerpt, listed
-from ...common.errors import BoolangWarning
 from ...common.grammar import check_without_model
 from ...common.options import (
     GENERATION_OPTIONS,
@@ -85,10 +82,6 @@ _OWN_FLAGS: dict[str, dict[str, Decorator]] = {
 _BAN_READERS = {"ban": read_bans, "ban_regex": read_ban_regexes}
 
 
-class _Added(tuple[str, ...]):
-    """Bans that came from files alone."""
-
-
 def run_options(
     *names: str, without: Sequence[str] = (), shown_defaults: Mapping[str, Any] | None = None
 ) -> Decorator:
@@ -119,7 +112,6 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> Decorator:
 
 def _read_options(**flags: Any) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    only_in_files = [name for name in _BAN_READERS if name not in given]
     for name, read in _BAN_READERS.items():
         for path in given.pop(f"{name}_files", ()):
             given[name] = (*given.get(name, ()), *read(path))
@@ -131,20 +123,8 @@ def _read_options(**flags: Any) -> dict[str, Any]:
         given[name] = read_table(f"--{flag_name(name)}", given[name])
     options = {name: checked(name, value) for name, value in given.items()}
     check_without_model(resolve_options(options))
-    return options | {name: _Added(options[name]) for name in only_in_files if name in options}
+    return options
 
 
 def with_header_bans(program: Program, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options for this program. A file adds to its header's bans, and a flag replaces them."""
-    settled = dict(options)
-    for name in _BAN_READERS:
-        own = program.header.options.get(name, ())
-        if isinstance(options.get(name), _Added):
-            settled[name] = (*own, *options[name])
-        elif name in options and (lost := set(own) - set(options[name])):
-            first, flag = excerpt(next(ban for ban in own if ban in lost)), f"--{flag_name(name)}"
-            named = listed([first, *[f"{len(lost) - 1:,} more"] * (len(lost) > 1)])
-            message = f"{flag} replaces the header's list, which bans {named}"
-            hint = f"{flag}-file adds to it"
-            warnings.warn(BoolangWarning(message, hint=hint), stacklevel=1)
-    return settled
+    return dict(options)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import click
 
 from ...batching.tables import TABLE_SUFFIXES
-from ...bytecode.conversation import BLANK
+from ...bytecode.conversation import BLANK, with_system
 from ...bytecode.program import Program, bind
 from ...common.errors import BoolangError, OptionError
 from ...common.files import read_text
@@ -17,7 +17,7 @@ from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
 from ...compiler import Compiled, compile_source
 from ...loader import load_program, read_program
-from ..inputs import assignments, claim_stdin, read_messages
+from ..inputs import assignments, claim_stdin, model_files, note_read, read_messages, read_system
 from .groups import option_group
 
 
@@ -76,7 +76,12 @@ def load_file(file: str, dialect: str | None, max_variants: int) -> Compiled:
             hint="a table follows the program in batch, habits, tune and bake; "
             "to put its text in a prompt, give --set-file NAME=PATH",
         )
-    return load_program(file, dialect, max_variants)
+    compiled = load_program(file, dialect, max_variants)
+    header = compiled.program.header
+    note_read(*header.files)
+    for name in (header.model, *header.models.values()):
+        note_read(*model_files(name))
+    return compiled
 
 
 program_options = option_group(
@@ -106,7 +111,10 @@ def _read_params(set_texts: Sequence[str], set_files: Sequence[str]) -> dict[str
         for name, value in assignments(flag, texts):
             if name in params:
                 raise OptionError(f"the parameter {name} is set twice")
-            params[name] = value if flag == "--set" else read_text(os.path.expanduser(value))
+            if flag == "--set-file":
+                note_read(path := os.path.expanduser(value))
+                value = read_text(path)
+            params[name] = value
     return params
 
 
@@ -133,6 +141,18 @@ messages_option = click.option(
     metavar="FILE",
     callback=lambda context, flag, path: None if path is None else read_messages(path),
     help="A conversation for the program to steer, as JSON in OpenAI's shape.",
+)
+
+
+system_option = click.option(
+    "--system",
+    metavar="FILE",
+    callback=lambda context, flag, path: None if path is None else read_system(path),
+    help="A system prompt, taken literally. It replaces any that the messages have.",
+)
+
+conversation_options = option_group(
+    "messages", with_system, {"messages": messages_option, "system": system_option}
 )
 
 
