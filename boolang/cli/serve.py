@@ -91,7 +91,7 @@ def command(
 
     Each of FILES, .bool or .boolc, is offered as a model under its name.
     """
-    for module in ("fastapi", "prometheus_client", "uvicorn"):
+    for module in ("fastapi", "prometheus_client", "referencing", "uvicorn"):
         require(module, "serve")
     from ..server.access import ANY, Access
 

@@ -2,39 +2,39 @@
 
 import json
 from collections.abc import AsyncIterator
-from typing import Any
 
-from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
 
+from .fields import Json
 from .refusals import Refusal
 
-Json = dict[str, Any]
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def event_stream(events: AsyncIterator[list[Json]]) -> StreamingResponse:
+def event_stream(events: AsyncIterator[list[Json]]) -> EventSourceResponse:
     """A write for each list. An error on the way is the last event."""
 
-    async def lines() -> AsyncIterator[str]:
+    async def writes() -> AsyncIterator[bytes]:
         try:
             async for batch in events:
                 if batch:
-                    yield "".join(f"data: {json.dumps(event)}\n\n" for event in batch)
+                    yield b"".join(map(_encoded, batch))
         except Refusal as refusal:
-            yield f"data: {json.dumps(refusal.body())}\n\n"
-        yield "data: [DONE]\n\n"
+            yield _encoded(refusal.body())
+        yield format_sse_event(data_str="[DONE]")
 
-    return _streaming(lines())
+    return EventSourceResponse(writes(), headers=_UNBUFFERED)
 
 
-def named_event_stream(events: AsyncIterator[list[Json]]) -> StreamingResponse:
+def named_event_stream(events: AsyncIterator[list[Json]]) -> EventSourceResponse:
     """For events that each have a `type`, and that tell of the end and of errors themselves."""
-    return _streaming(
-        "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in batch)
+    writes = (
+        b"".join(_encoded(event, event["type"]) for event in batch)
         async for batch in events
         if batch
     )
+    return EventSourceResponse(writes, headers=_UNBUFFERED)
 
 
-def _streaming(writes: AsyncIterator[str]) -> StreamingResponse:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(writes, headers=headers, media_type="text/event-stream")
+def _encoded(event: Json, name: str | None = None) -> bytes:
+    return format_sse_event(data_str=json.dumps(event), event=name)

@@ -27,7 +27,7 @@ def _as_text(value: Any) -> Any:
 
 
 Texts = Annotated[list[str], Field(fail_fast=True), BeforeValidator(_as_list)]
-Table = dict[str, Any]
+Json = dict[str, Any]
 ParamValues = dict[Annotated[str, Field(max_length=100)], Annotated[str, BeforeValidator(_as_text)]]
 
 
@@ -90,7 +90,7 @@ class Fields(BaseModel):
         return f"{name} is not supported" + (f"; {hint}" if hint else "")
 
 
-_FIELD_TYPES: dict[type, Any] = {tuple: Texts, dict: Table}
+_FIELD_TYPES: dict[type, Any] = {tuple: Texts, dict: Json}
 _OPTION_FIELDS: dict[str, Any] = {
     name: (_FIELD_TYPES.get(RULES[name].kind, RULES[name].kind) | None, None)
     for name in SERVED_OPTIONS

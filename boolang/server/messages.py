@@ -47,7 +47,7 @@ class PastCall(Fields):
         return {"id": self.id, "type": self.type, "function": function}
 
 
-class Message(Fields):
+class MessageField(Fields):
     # Clients send a reply back as they hold it.
     labels = ("annotations", "cache_control", "parsed", "provider_specific_fields")
 
@@ -74,4 +74,6 @@ class Message(Fields):
         return {"role": role, "content": self.text, **{k: v for k, v in details.items() if v}}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+MessageFields = Annotated[
+    list[MessageField], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+]

@@ -6,10 +6,14 @@ llguidance is asked what compiles, so nothing here has to know the limits of its
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from referencing import Registry, Resource, Specification
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from ..common.errors import BoolangError, BoolangWarning, OptionError
 from ..common.grammar import checked_grammar, json_rule
@@ -49,6 +53,8 @@ _FOR_THE_REST = {
     "additionalProperties": ("properties", "patternProperties"),
     "items": ("prefixItems",),
 }
+# What `referencing` raises where a part of a schema is not what its keyword calls for.
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class _Keyword(NamedTuple):
@@ -56,6 +62,13 @@ class _Keyword(NamedTuple):
     place: str
     node: dict[str, Any]
     value: Any
+
+
+class _Scope(NamedTuple):
+    resolver: Any
+    """Looks a reference up from here, under the nearest `$id`."""
+    owner: str | None = None
+    """The definition whose value this part describes."""
 
 
 def _json_grammar(schema: Schema) -> str:
@@ -106,10 +119,9 @@ class _Pruner:
         self._definitions: dict[str, Schema] = {}
         self._names: dict[int, str] = {}  # by the identity of the client's table
         self._aliases: dict[str, set[str]] = {}  # the definitions that each is, or is one of
-        self._unread: deque[tuple[Mapping[str, Any], dict[str, Any], str, str | None]] = deque()
-        self._anchors = dict(_anchors(root))
+        self._unread: deque[tuple[Mapping[str, Any], dict[str, Any], str, _Scope]] = deque()
         self._tries = _MAX_TRIES
-        self._copy = self._child(root, "#", None)
+        self._copy = self._child(root, "#", _Scope(_resolver(root)))
 
     def prune(self) -> dict[str, Any]:
         while self._unread:
@@ -124,8 +136,8 @@ class _Pruner:
                 self._pass_over(keyword, "a value may match more than one of its schemas")
         return standalone(self._copy, self._definitions)
 
-    def _child(self, source: Any, place: str, owner: str | None) -> Schema:
-        """Its copy, to be filled in later. `owner` is the definition whose value it describes."""
+    def _child(self, source: Any, place: str, scope: _Scope) -> Schema:
+        """Its copy, to be filled in later."""
         if isinstance(source, bool):
             return source
         if not isinstance(source, Mapping):
@@ -134,11 +146,11 @@ class _Pruner:
         if source.get("not") in ({}, True) and place != "#":  # zod's way to say "absent"
             return False
         node: dict[str, Any] = {}
-        self._unread.append((source, node, place, owner))
+        self._unread.append((source, node, place, scope))
         return node
 
     def _read(
-        self, source: Mapping[str, Any], node: dict[str, Any], place: str, owner: str | None
+        self, source: Mapping[str, Any], node: dict[str, Any], place: str, scope: _Scope
     ) -> None:
         source = _in_current_draft(source)
         for name in _UNSUPPORTED:
@@ -155,7 +167,7 @@ class _Pruner:
         for name in sorted(applicators, key=lambda name: name in _FOR_THE_REST):
             keyword = _Keyword(name, place, node, source[name])
             try:
-                own.append(keyword._replace(value=self._applied(keyword, owner)))
+                own.append(keyword._replace(value=self._applied(keyword, scope)))
             except LookupError as error:
                 self._pass_over(keyword, error.args[0])
         for keyword in own:
@@ -167,35 +179,34 @@ class _Pruner:
                 keyword = keyword._replace(name="anyOf")
             self._keywords.append(keyword)
 
-    def _applied(self, keyword: _Keyword, owner: str | None) -> Any:
+    def _applied(self, keyword: _Keyword, scope: _Scope) -> Any:
         """The copy of a keyword's value that holds schemas. A LookupError says why it has none."""
         name, value, place = keyword.name, keyword.value, f"{keyword.place}/{keyword.name}"
         if not isinstance(keyword.value, kind := _APPLICATORS[name]):
             raise LookupError("its value has the wrong type")
         if kind is str:
-            return DEFINITIONS + self._define(value, owner)
+            return DEFINITIONS + self._define(value, scope)
+        owner = scope.owner if name in ("allOf", "anyOf", "oneOf") else None
+
+        def child(source: Any, place: str) -> Schema:
+            return self._child(source, place, _Scope(_within(scope.resolver, source), owner))
+
         if kind is dict:
             if name == "patternProperties" and (
                 reason := _complaint(_json_grammar, {name: dict.fromkeys(value, True)})
             ):
                 raise LookupError(reason)
-            return {key: self._child(each, f"{place}/{key}", None) for key, each in value.items()}
+            return {key: child(each, f"{place}/{key}") for key, each in value.items()}
         if kind is list:
-            owner = None if name == "prefixItems" else owner
-            return [self._child(each, f"{place}/{i}", owner) for i, each in enumerate(value)]
-        return self._child(value, place, None)
+            return [child(each, f"{place}/{i}") for i, each in enumerate(value)]
+        return child(value, place)
 
-    def _define(self, reference: str, owner: str | None) -> str:
-        address, _, pointer = reference.partition("#")
+    def _define(self, reference: str, scope: _Scope) -> str:
         try:
-            target: Any = self._anchors[address] if address else self._root
-            if pointer and not pointer.startswith("/"):
-                target = self._anchors[f"#{pointer}"]
-            for step in unquote(pointer).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
+            found = scope.resolver.lookup(reference)
+        except (Unresolvable, *_MALFORMED):
             raise LookupError("it names nothing in this schema") from None
+        target, owner = found.contents, scope.owner
         name = self._names.setdefault(id(target), str(len(self._names)))
         if owner is not None:
             reached, unread = set(), {name}
@@ -206,7 +217,7 @@ class _Pruner:
                 raise LookupError("it leads back to itself")
             self._aliases.setdefault(owner, set()).add(name)
         if name not in self._definitions:
-            self._definitions[name] = self._child(target, reference, name)
+            self._definitions[name] = self._child(target, reference, _Scope(found.resolver, name))
         return name
 
     def _keep(self, keywords: Sequence[_Keyword]) -> None:
@@ -245,18 +256,20 @@ def _in_current_draft(schema: Mapping[str, Any]) -> dict[str, Any]:
     return current
 
 
-def _anchors(root: Any) -> Iterator[tuple[str, Any]]:
-    """The parts that a reference can name by something other than their path."""
-    unread = [root]
-    while unread:
-        part = unread.pop()
-        if isinstance(part, Mapping):
-            for key, prefix in (("$id", ""), ("$anchor", "#")):
-                if isinstance(name := part.get(key), str):
-                    yield prefix + name.removesuffix("#"), part
-            unread += part.values()
-        elif isinstance(part, list):
-            unread += part
+def _resolver(root: Mapping[str, Any]) -> Any:
+    """It knows this schema alone, and fetches nothing."""
+    try:
+        resource = Resource.from_contents(root, default_specification=DRAFT202012)
+        address = resource.id() or ""
+        return Registry().with_resource(address, resource).crawl().resolver(address)
+    except _MALFORMED:  # its sound parts can still be named by their paths
+        return Registry().resolver_with_root(Specification.OPAQUE.create_resource(root))
+
+
+def _within(resolver: Any, part: Any) -> Any:
+    with suppress(*_MALFORMED):
+        return resolver.in_subresource(DRAFT202012.create_resource(part))
+    return resolver
 
 
 def _complaint(grammar: Callable[[Schema], str], schema: Schema) -> str:

@@ -305,3 +305,28 @@ def test_a_notation_names_what_it_cannot_enforce():
     assert family("tags").tool(schema, strict=True)[2] == []
     for name in ("xml", "quoted"):
         assert family(name).tool(schema, strict=True)[2][0].endswith(": maxLength, pattern")
+
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+SEVEN = {"const": 7}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": SEVEN}},
+        {"$ref": "#it", "$defs": {"a": SEVEN | {"$anchor": "it"}}},
+        {"$schema": DRAFT_7, "$ref": "#it", "definitions": {"a": SEVEN | {"$id": "#it"}}},
+        {"$id": "urn:root", "$ref": "urn:root#/$defs/a", "$defs": {"a": SEVEN}},
+        {"$id": "https://a.example/x/y", "$ref": "z", "$defs": {"a": SEVEN | {"$id": "/x/z"}}},
+        {
+            "allOf": [{"$id": "inner", "$ref": "#/$defs/a", "$defs": {"a": SEVEN}}],
+            "$defs": {"a": {"const": 8}},
+        },
+        {"$ref": "#/$defs/a", "$defs": {"a": SEVEN, "malformed": {"properties": 1, "$id": 2}}},
+    ],
+)
+def test_a_reference_leads_where_the_standard_says(schema):
+    fitted, _ = enforceable(schema, True, "it")
+    tags = family("tags")
+    assert tags.at_random(tags.compile(f"start: {json_rule(fitted)}"), 0).strip() == "7"

@@ -8,12 +8,13 @@ from fastapi.concurrency import run_in_threadpool
 
 from ...vm import VM
 from ..catalogue import Catalogue
-from ..events import Json, event_stream, named_event_stream
+from ..events import event_stream, named_event_stream
+from ..fields import Json
 from ..refusals import json_response
 from .bodies import ChatBody, CompletionBody, GenerationBody
 from .output import Output
 from .processor import Processor
-from .replies import ChatReply, CompletionReply, Reply
+from .replies import ChatReply, ChoicesReply, CompletionReply
 from .responses_body import ResponsesBody
 from .responses_reply import ResponsesReply
 
@@ -32,7 +33,7 @@ def api_routes(catalogue: Catalogue, vm: VM, can_chat: bool) -> APIRouter:
         body = await run_in_threadpool(fields.parse, request.state.body)
         return body, await processor.start(body, request.state.stream)
 
-    async def answer(body: GenerationBody, reply: Reply) -> Response:
+    async def answer(body: GenerationBody, reply: ChoicesReply) -> Response:
         if body.stream:
             return event_stream(reply.chunks(body.stream_options.include_usage))
         return await run_in_threadpool(json_response, await reply.whole())

@@ -12,9 +12,9 @@ from ...common.display import listed
 from ...common.errors import BoolangError, BoolangWarning
 from ...common.limits import MAX_WEIGHT
 from ...common.options import CONSTRAINTS, SERVED_OPTIONS, flag_name
-from ..fields import Fields, OptionFields, ParamValues, Table
+from ..fields import Fields, Json, OptionFields, ParamValues
 from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS
-from ..messages import Messages
+from ..messages import MessageFields
 from ..refusals import Refusal, blaming
 from ..schemas import enforceable
 from .tool_fields import ChatTool, ChoiceField, Function, ToolChoice, as_choice
@@ -36,7 +36,7 @@ class NamedSchema(Fields):
 
     name: str = ""
     strict: bool = False
-    definition: Table = Field(default={}, alias="schema")
+    definition: Json = Field(default={}, alias="schema")
 
 
 ANY_OBJECT = NamedSchema(schema={"type": "object"})
@@ -95,7 +95,7 @@ class GenerationBody(OptionFields):
     params: ParamValues = {}
     negative_prompt: str | None = None
     guidance_scale: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] | None = None
-    chat_template_kwargs: Table = {}
+    chat_template_kwargs: Json = {}
 
     @field_validator("stop", "ban", "ban_regex")
     @classmethod
@@ -151,7 +151,7 @@ class GenerationBody(OptionFields):
         return self.response_format.wanted_schema if self.response_format else None
 
     @cached_property
-    def answer_schema(self) -> tuple[Table | None, list[BoolangWarning]]:
+    def answer_schema(self) -> tuple[Json | None, list[BoolangWarning]]:
         """As much of the wanted schema as can be enforced, and a warning of the rest."""
         if (wanted := self.wanted_schema) is None:
             return None, []
@@ -185,7 +185,7 @@ class ConversationBody(GenerationBody):
     """What the chat route and /v1/responses share."""
 
     negative_system_prompt: str | None = None
-    negative_messages: Messages | None = None
+    negative_messages: MessageFields | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     top_logprobs: TopCount = 0
@@ -214,7 +214,7 @@ class ChatBody(ConversationBody):
     }
     prompt_field = "messages"
 
-    messages: Messages
+    messages: MessageFields
     max_completion_tokens: int | None = None
     logprobs: bool = False
     tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from ...vm import Piece, Tokenizer
-from ..events import Json
+from ..fields import Json
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

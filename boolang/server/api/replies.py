@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 
 from fastapi.concurrency import run_in_threadpool
 
-from ..events import Json
+from ..fields import Json
 from .logprobs import TextLogprobs, chat_logprobs
 from .output import Delta, Output
 
 
-class Reply(ABC):
+class ChoicesReply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -65,7 +65,7 @@ class Reply(ABC):
     def _whole_choice(self, delta: Delta) -> Json: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -100,7 +100,7 @@ class CompletionReply(Reply):
         return choice
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ..fields import Fields, Texts
 from ..limits import MAX_MESSAGES, MAX_TOOLS
-from ..messages import CalledFunction, Message, Parts, PastCall
+from ..messages import CalledFunction, MessageField, Parts, PastCall
 from ..refusals import Refusal
 from .bodies import ANY_OBJECT, ConversationBody, Effort, NamedSchema
 from .tool_fields import ChoiceField, Function, ResponsesTool, ToolChoice, as_choice
@@ -76,19 +76,19 @@ class ResponsesBody(ConversationBody):
     def turns(self) -> list[dict[str, Any]]:
         """A reply's reasoning, text and calls are items of their own, and one message."""
         instructions = [{"role": "system", "content": self.instructions}]
-        messages = [Message.model_validate(each) for each in instructions if self.instructions]
+        messages = [MessageField.model_validate(each) for each in instructions if self.instructions]
         for index, item in enumerate(self.input):
             if item.type == "function_call_output":
                 messages.append(
-                    Message(role="tool", content=item.output, tool_call_id=item.call_id)
+                    MessageField(role="tool", content=item.output, tool_call_id=item.call_id)
                 )
             elif item.type == "message" and item.role is None:
                 raise Refusal(f"input[{index}].role is required", f"input[{index}].role")
             elif item.type == "message" and item.role and item.role != "assistant":
-                messages.append(Message(role=item.role, content=item.content))
+                messages.append(MessageField(role=item.role, content=item.content))
             else:
                 if not messages or messages[-1].role != "assistant":
-                    messages.append(Message(role="assistant"))
+                    messages.append(MessageField(role="assistant"))
                 _add_to_reply(messages[-1], item)
         if not messages:
             raise Refusal("input is empty", "input")
@@ -118,7 +118,7 @@ class ResponsesBody(ConversationBody):
         return self.top_logprobs if is_wanted else None
 
 
-def _add_to_reply(reply: Message, item: Item) -> None:
+def _add_to_reply(reply: MessageField, item: Item) -> None:
     if item.type == "reasoning":
         reply.reasoning_content += "\n".join(part.text for part in item.content)
     elif item.type == "function_call":

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from ..events import Json
+from ..fields import Json
 from ..refusals import Refusal
 from ..tools.calling import ToolCall
 from .logprobs import chat_logprobs

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from ...common.errors import BoolangWarning
-from ..fields import Fields, Table
+from ..fields import Fields, Json
 from ..limits import MAX_TOOLS
 from ..refusals import Refusal
 from ..schemas import Schema, enforceable
@@ -28,7 +28,7 @@ class ToolChoice(NamedTuple):
 class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
     description: str = ""
-    parameters: Table = {}
+    parameters: Json = {}
     strict: bool = False
 
     def for_template(self, is_flat: bool = False) -> dict[str, Any]:

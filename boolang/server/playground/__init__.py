@@ -10,7 +10,8 @@ from fastapi.concurrency import run_in_threadpool
 from ...compiler import compile_source
 from ...explanation.markup import STYLESHEET
 from ..catalogue import Catalogue, kinds_in
-from ..events import Json, event_stream
+from ..events import event_stream
+from ..fields import Json
 from ..refusals import Refusal, json_response
 from .draft import Draft
 from .report import form, report

@@ -14,7 +14,7 @@ from ...explanation.outline import Outline
 from ...lexer import BOM
 from ...syntax.header_text import read_header
 from ..catalogue import Catalogue
-from ..events import Json
+from ..fields import Json
 from ..limits import MAX_MARKS, Limits, check, check_sources
 from .draft import OPTIONS, Draft, own_options, own_value, parameter_kinds
 

@@ -10,7 +10,7 @@ from ...explanation.outline import Outline
 from ...explanation.sentence import ending
 from ...vm import Job, Piece
 from ..catalogue import Catalogue
-from ..events import Json
+from ..fields import Json
 from ..limits import check
 from ..streams import Steps, warnings_of
 from .draft import Draft, given_options
