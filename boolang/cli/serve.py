@@ -1,6 +1,7 @@
 import dataclasses
 import logging
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -57,8 +58,9 @@ _limit_options = option_group(
     metavar="KEY",
     envvar="BOOLANG_API_KEY",
     show_envvar=True,
-    help="Refuse requests without this key.",
+    help="Refuse requests without this key. Off loopback, one is made if none is given.",
 )
+@click.option("--no-api-key", is_flag=True, help="Make no key, as behind a proxy that has its own.")
 @click.option(
     "--allow-host",
     multiple=True,
@@ -80,6 +82,7 @@ def command(
     host: str,
     port: int,
     api_key: str | None,
+    no_api_key: bool,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     access_log: bool,
@@ -89,12 +92,16 @@ def command(
 ) -> None:
     """Serve an OpenAI-compatible API and a playground.
 
-    Each of FILES, .bool or .boolc, is offered as a model under its name.
+    Each of FILES, .bool or .boolc, is offered as a model under its name. If there is one, it also
+    answers requests that name no model.
     """
     for module in ("fastapi", "prometheus_client", "referencing", "uvicorn"):
         require(module, "serve")
-    from ..server.access import ANY, Access
+    from ..server.access import Access
 
+    if no_api_key and api_key is not None:
+        message = "--no-api-key cannot go with a key"
+        raise OptionError(message, hint="leave it out, or leave out --api-key and BOOLANG_API_KEY")
     access = Access.of(api_key, allow_host, allow_origin)
     programs = _load_files(files, params, limits)
     model = dataclasses.replace(
@@ -122,15 +129,15 @@ def command(
             with _in_file(file):
                 vm.prepare(*_smallest_request(program), max_tokens=1)
         catalogue = Catalogue(name, programs, limits, aliases)
+        if makes_key := access.is_open(listener.getsockname()[0]) and not no_api_key:
+            access = dataclasses.replace(access, api_key=secrets.token_hex(24))
         server = Server(vm, catalogue, listener, access)
-        if not server.loopback_only and api_key is None:
-            report("warning", "whoever can reach this address can use the model: set --api-key")
-        elif ANY in (*access.hosts, *access.origins) and api_key is None:
-            report("warning", "with *, any site that you visit can use the model: set --api-key")
         _stop_on_signals(server, limits.max_shutdown_seconds)
         _allow_open_files(MAX_SPARE_CONNECTIONS + limits.max_queue + _OTHER_FILES)
         _log_to_stderr(access_log)
         lines = [f"playground  {server.url}/", f"API         {server.url}/v1"]
+        if makes_key:
+            lines.append(f"API key     {access.api_key}  (new at each start; --api-key sets one)")
         lines.append(f"models      {', '.join(catalogue.names)}")
         lines += [f"{kind:11} {alias} = {model.models[alias]}" for alias, kind in aliases.items()]
         click.echo(printable("\n".join(lines)), err=True)

@@ -30,6 +30,11 @@ class Access:
             raise OptionError("api-key must be ASCII text with no spaces, and not empty")
         return cls(api_key, tuple(map(_typed_host, hosts)), tuple(map(_typed_origin, origins)))
 
+    def is_open(self, address: str) -> bool:
+        """Whether strangers could call: from other machines, or from any page in a browser."""
+        is_reachable = not is_loopback(address) or ANY in (*self.hosts, *self.origins)
+        return is_reachable and self.api_key is None
+
     def check_host(self, headers: Mapping[str, str], loopback_only: bool) -> None:
         """Keep out a page in the user's browser whose name has been made to point here."""
         name = _host_name(headers.get("host", ""))

@@ -25,6 +25,8 @@ from .playground import playground_routes
 from .refusals import Refusal, json_response, log, refusal_response
 from .streams import RequestStream
 
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # which a browser will not open
+
 
 class Server:
     def __init__(
@@ -37,18 +39,13 @@ class Server:
         self._streams: set[RequestStream] = set()
         monitor.active.set_function(self._streams.__len__)
         self._connections = Connections(monitor)
-        self.loopback_only = is_loopback(listener.getsockname()[0])
+        loopback_only = is_loopback(listener.getsockname()[0])
         app = _app(catalogue, vm, self._streams, monitor)
+        guard = Guard(
+            app, self._engine, self._streams, monitor, self._limits, access, loopback_only
+        )
         config = uvicorn.Config(
-            Guard(
-                app,
-                self._engine,
-                self._streams,
-                monitor,
-                catalogue.limits,
-                access,
-                self.loopback_only,
-            ),
+            guard,
             http="h11",
             lifespan="off",
             ws="none",
@@ -64,6 +61,7 @@ class Server:
     @property
     def url(self) -> str:
         host, port = self._listener.getsockname()[:2]
+        host = _EVERY_ADDRESS.get(host, host)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def run(self) -> None:

@@ -43,9 +43,17 @@ class Catalogue:
     def names(self) -> list[str]:
         return [*self.files, self.model]
 
-    def find(self, asked: str | None) -> ServedModel:
+    def default(self, is_source: bool) -> str:
+        """The name for a request that gives none. Source is a program itself, so needs no file."""
+        if is_source or not self.files:
+            return self.model
+        if len(self.files) > 1:
+            message = f"model is required, since this server offers {listed(self.names)}"
+            raise Refusal(message, "model")
+        return next(iter(self.files))
+
+    def find(self, asked: str) -> ServedModel:
         """The name may carry parameters, as in `pirate:strength=2,mood=grim`."""
-        asked = self.model if asked is None else asked
         name, *settings = [asked] if asked in self.names else _SETTING.split(asked)
         if name not in self.names:
             message = f"this server offers {listed(self.names)}, and no model {excerpt(asked)}"

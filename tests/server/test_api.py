@@ -151,7 +151,7 @@ def test_a_ban_adds_to_the_files(client, vm):
 )
 def test_a_field_with_no_effect_gets_a_warning(site, fields, words):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, **fields}
-    (warning,) = site.call("/v1/chat/completions", body)[1]["warnings"]
+    (warning,) = site.call("/v1/chat/completions", {"model": "toy", **body})[1]["warnings"]
     assert words in warning
 
 
@@ -421,7 +421,7 @@ def test_what_chat_applications_send_by_default(client, vm):
     ],
 )
 def test_a_completion_is_refused_by_name(site, fields, param, words):
-    status, body = site.call("/v1/completions", {"prompt": "a", **fields})
+    status, body = site.call("/v1/completions", {"model": "toy", "prompt": "a", **fields})
     assert (status, body["error"]["param"]) == (400, param)
     assert words in body["error"]["message"]
 

@@ -4,12 +4,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
 
 pytest.importorskip("fastapi")
 pytest.importorskip("openai")
+
+from boolang.cli import serve  # noqa: E402
+from boolang.server.app import Server  # noqa: E402
 
 from ..models import tiny_folder  # noqa: E402
 from .serving import PATIENCE, Site  # noqa: E402
@@ -30,6 +34,7 @@ MISSING = "./no-such-model"
         ({f"{n}.bool": f'+++\n[models]\nm = "{n}"\n+++\n' for n in "ab"}, [], "m to both a and b"),
         ({"a.bool": '+++\nregex = "("\n+++\n'}, [], "regex cannot be used"),
         ({}, ["--api-key", ""], "api-key must be"),
+        ({}, ["--api-key", "k", "--no-api-key"], "cannot go with a key"),
         ({}, ["--allow-host", "a b"], "allow-host takes a name"),
         ({}, ["--allow-origin", "localhost:3000"], "allow-origin takes a scheme"),
         ({}, ["--max-n", 0], "--max-n"),
@@ -65,6 +70,69 @@ def test_a_file_that_the_model_cannot_run(cli, tmp_path, tiny):
 def test_a_name_that_no_file_uses_is_loaded_at_the_start(cli, tiny):
     result = cli("serve", "--port", 0, "--model", tiny, "--with", f"small={MISSING}")
     assert (result.exit_code, "small cannot be used as a model" in result.stderr) == (2, True)
+
+
+@pytest.fixture
+def started(cli, tiny, monkeypatch):
+    """Runs the command on loopback, with a socket that claims to be on the --host given."""
+    running, run = [], Server.run
+
+    def listen(host, port):
+        class Claiming(socket.socket):
+            def getsockname(self):
+                return host, super().getsockname()[1]
+
+            def __exit__(self, *details):  # the server outlives the command, and closes it
+                pass
+
+        return Claiming(fileno=socket.create_server(("127.0.0.1", port)).detach())
+
+    def run_apart(server):
+        running.append((server, threading.Thread(target=run, args=[server], daemon=True)))
+        running[-1][1].start()
+
+    def start(*flags):
+        log = cli("serve", "--port", 0, "--model", tiny, *flags).stderr
+        return Site(int(re.search(r"playground  http://\S+:(\d+)/", log)[1])), log
+
+    monkeypatch.delenv("BOOLANG_API_KEY", raising=False)
+    monkeypatch.setattr(serve, "_listen", listen)
+    monkeypatch.setattr(serve, "_stop_on_signals", lambda *arguments: None)
+    monkeypatch.setattr(serve, "_log_to_stderr", lambda *arguments: None)
+    monkeypatch.setattr(Server, "run", run_apart)
+    yield start
+    for server, thread in running:
+        server.stop()
+        thread.join(PATIENCE)
+
+
+def test_a_server_that_strangers_could_call_makes_a_key_and_prints_it_once(started):
+    keys = set()
+    for flags in ("--host=0.0.0.0", "--host=192.0.2.1", "--allow-host=*", "--allow-origin=*"):
+        site, log = started(flags)
+        keys.add(key := re.search(r"API key +(\w{48}) ", log)[1])
+        assert log.count(key) == 1 and "0.0.0.0" not in log
+        for route in ("/v1/models", "/playground/setup"):
+            assert site.call(route)[0] == 401
+            assert site.call(route, Authorization=f"Bearer {key}")[0] == 200
+        with closing(site.send("/")) as connection:  # the page, which asks for the key
+            page = connection.getresponse()
+            assert (page.status, key.encode() in page.read()) == (200, False)
+    assert len(keys) == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ([], 200),
+        (["--host=0.0.0.0", "--no-api-key"], 200),
+        (["--host=0.0.0.0", "--api-key=k"], 401),
+    ],
+)
+def test_no_key_is_made_on_loopback_or_against_the_flags(started, flags, status):
+    site, log = started(*flags)
+    assert (site.call("/v1/models")[0], "API key" in log) == (status, False)
+    assert site.call("/v1/models", Authorization="Bearer k")[0] == 200
 
 
 def test_the_command_serves_a_file_and_sigterm_lets_a_request_finish(tmp_path):

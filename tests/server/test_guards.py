@@ -92,7 +92,8 @@ def test_messages_count_once_for_each_variant(site):
 
 
 def test_at_the_limits_a_request_runs(site):
-    status, body = site.call(COMPLETIONS, {"prompt": "a" * 199, "n": 16, "max_tokens": 1})
+    largest = {"model": "toy", "prompt": "a" * 199, "n": 16, "max_tokens": 1}
+    status, body = site.call(COMPLETIONS, largest)
     assert (status, len(body["choices"])) == (200, 16)
     assert site.call(COMPLETIONS, {"prompt": "a"})[1]["usage"]["completion_tokens"] == 50
 

@@ -37,7 +37,8 @@ class Processor:
         self._log_once = lru_cache(maxsize=1024)(partial(log.warning, "%s"))
 
     async def start(self, body: GenerationBody, stream: RequestStream) -> Output:
-        served = self._catalogue.find(body.model)
+        name = body.model or self._catalogue.default(is_source=body.boolang)
+        served = self._catalogue.find(name)
         with body.blaming_options():
             requests, calling = await run_in_threadpool(self._requests, served, body)
             texts = self._echoed(requests, served, body) if isinstance(body, CompletionBody) else []
@@ -47,7 +48,7 @@ class Processor:
         if texts and body.top_count is not None:
             echoes = await self._scored_echoes(texts, requests, jobs, stream)
         return Output(
-            model=body.model or self._catalogue.model,
+            model=name,
             backend=self._vm.backend,
             requests=requests,
             calling=calling,
