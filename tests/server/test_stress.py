@@ -166,8 +166,8 @@ def test_a_failed_shared_pass_is_logged_though_each_request_then_succeeds(caplog
 def test_a_line_a_request_with_no_prompt_text_and_the_metrics_agree(caplog):
     caplog.set_level(logging.INFO, "boolang.access")
     with serving(letters_vm(context_length=50), {"file": r"{a~b\:\(w)}"}) as site:
-        site.call(COMPLETIONS, {"prompt": "secret", "max_tokens": 3, "n": 2})
-        site.call(COMPLETIONS, {"prompt": "secret " * 10})
+        site.call(COMPLETIONS, {"model": "toy", "prompt": "secret", "max_tokens": 3, "n": 2})
+        site.call(COMPLETIONS, {"model": "toy", "prompt": "secret " * 10})
         site.call(COMPLETIONS, {"prompt": "a", "model": "file", "params": {"w": "secret"}})
         site.call(COMPLETIONS, {"prompt": "secret{", "boolang": True})
         site.call("/made%0Aup?secret")
