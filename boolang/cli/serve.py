@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..bytecode.binding import SYSTEM, Params
 from ..bytecode.conversation import INPUT, with_prompt
 from ..bytecode.program import Program, bind
 from ..bytecode.request import check_bound
@@ -127,8 +128,8 @@ def command(
             aliases = load_aliases(vm, model.models, programs.values())
         for file, program in zip(files, programs.values(), strict=True):
             with _in_file(file):
-                vm.prepare(*_smallest_request(program), max_tokens=1)
-        catalogue = Catalogue(name, programs, limits, aliases)
+                vm.prepare(*_smallest_request(program, params), max_tokens=1)
+        catalogue = Catalogue(name, programs, limits, aliases, params)
         if makes_key := access.is_open(listener.getsockname()[0]) and not no_api_key:
             access = dataclasses.replace(access, api_key=secrets.token_hex(24))
         server = Server(vm, catalogue, listener, access)
@@ -147,21 +148,21 @@ def command(
 def _load_files(
     files: Sequence[str], params: Mapping[str, str], limits: Limits
 ) -> dict[str, Program]:
-    """Each file's program by its name, with the values of --set as its defaults."""
+    """Each file's program by its name."""
     programs: dict[str, Program] = {}
     for file in files:
         if (name := Path(file).stem) in programs:
             raise OptionError(f"two files would both be the model {name}", hint="rename one")
         program, found = load_file(file, None, limits.max_variants)
-        header = dataclasses.replace(program.header, params={**program.header.params, **params})
-        programs[name] = program = dataclasses.replace(program, header=header)
-        if unset := [p for p in program.parameters if p not in (INPUT.name, *header.params)]:
+        programs[name], header = program, program.header
+        filled = {INPUT.name, SYSTEM.name, *header.params, *params}  # the first two by messages
+        if unset := [name for name in program.parameters if name not in filled]:
             message = f"{file}: every request must give {listed(unset)} in params"
             found.append(BoolangWarning(message, hint=f"--set {unset[0]}=VALUE gives a default"))
         with _in_file(file):
             limits.check_option("max_tokens", header.options.get("max_tokens", 0))
             check_without_model(resolve_options(header.options))
-            bind(*_smallest_request(program))
+            bind(*_smallest_request(program, params))
         for warning in found:
             warnings.warn(warning, stacklevel=1)
     used = {name for program in programs.values() for name in program.parameters}
@@ -170,11 +171,11 @@ def _load_files(
     return programs
 
 
-def _smallest_request(program: Program) -> tuple[Program, dict[str, str]]:
+def _smallest_request(program: Program, params: Mapping[str, str]) -> tuple[Program, Params]:
     """It is tried at the start, so that a file which can never run is refused."""
-    filled, params = with_prompt(program, "Hello")
-    unset = [name for name in filled.parameters if name not in program.header.params]
-    return filled, {**dict.fromkeys(unset, "1"), **params}
+    filled, texts = with_prompt(program, "Hello")
+    values = {**program.header.params, **params, **texts}
+    return filled, {name: values.get(name, "1") for name in filled.parameters}
 
 
 @contextmanager

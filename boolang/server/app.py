@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ class Server:
         monitor.active.set_function(self._streams.__len__)
         self._connections = Connections(monitor)
         loopback_only = is_loopback(listener.getsockname()[0])
+        catalogue = replace(catalogue, model_options=self._engine.defaults)
         app = _app(catalogue, vm, self._streams, monitor)
         guard = Guard(
             app, self._engine, self._streams, monitor, self._limits, access, loopback_only

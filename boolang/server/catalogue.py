@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..bytecode.conversation import BLANK
 from ..bytecode.program import Program
@@ -38,6 +38,10 @@ class Catalogue:
     limits: Limits
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The names that the server bound, each a "model" or a "judge"."""
+    params: Mapping[str, str] = field(default_factory=dict)
+    """From --set, for whichever files have them."""
+    model_options: Mapping[str, Any] = field(default_factory=dict)
+    """Those that the model asks for, below a header's and a request's."""
 
     @property
     def names(self) -> list[str]:
@@ -58,8 +62,10 @@ class Catalogue:
         if name not in self.names:
             message = f"this server offers {listed(self.names)}, and no model {excerpt(asked)}"
             raise Refusal(message, "model", 404, "model_not_found")
-        params = dict(zip(settings[::2], settings[1::2], strict=True))
-        return ServedModel(name, self.files.get(name, BLANK), params)
+        program = self.files.get(name, BLANK)
+        params = {key: self.params[key] for key in program.parameters if key in self.params}
+        params.update(zip(settings[::2], settings[1::2], strict=True))
+        return ServedModel(name, program, params)
 
     def compile(self, source: str, name: str, is_file: bool = False) -> Compiled:
         """A client's source, whose header is held to the same limits as its fields."""

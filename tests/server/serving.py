@@ -83,7 +83,7 @@ def letters_vm(function=letters, **settings):
 
 
 @contextmanager
-def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", **limits):
+def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", params=(), **limits):
     """The VM, as the model `name`, and the sources in `files` under their names. It is not run."""
     programs = {
         name: boolang.compile(source) if isinstance(source, str) else source
@@ -92,7 +92,7 @@ def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", **
     aliases = load_aliases(vm, vm._engine.bound, programs.values())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(listener.getsockname()[1], vm.backend)
-        catalogue = Catalogue(name, programs, Limits(**limits), aliases)
+        catalogue = Catalogue(name, programs, Limits(**limits), aliases, dict(params))
         site.server = Server(vm, catalogue, listener, Access.of(api_key, hosts, origins))
         yield site
 

@@ -30,7 +30,7 @@ def bans(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site(bans):
     path = bans.with_name("plain.bool")
-    path.write_text('+++\nban-file = "bans.json"\nban-regex = "sigh"\nbacktrack = true\n+++\n')
+    path.write_text('+++\nban-file = "bans.json"\nban-regex = "sigh"\n+++\n')
     with serving(replying_vm(*REPLIES), {"plain": boolang.load(path)}) as site:
         yield site
 
@@ -38,8 +38,8 @@ def site(bans):
 @pytest.mark.parametrize(
     "model, fields, text",
     [
-        ("toy", {"ban": ["took a breath"]}, "She took a breathe"),
-        ("toy", {"ban": ["took a breath"], "backtrack": True}, "She sighed"),
+        ("toy", {"ban": ["took a breath"]}, "She sighed"),
+        ("toy", {"ban": ["took a breath"], "backtrack": False}, "She took a breathe"),
         ("toy", {"ban_regex": ["took a b", ""]}, "She sighed"),
         ("plain", {}, "She sat"),
         ("plain", {"ban": ["sat"]}, "She left"),
@@ -55,6 +55,11 @@ def test_a_reply_and_its_stream_hold_only_what_stayed(site, model, fields, text)
     assert choice.text == "".join(chunk.choices[0].text for chunk in chunks) == text
     assert "".join(choice.logprobs.tokens) == text
     assert whole.usage.completion_tokens == len(text.split()) + 1
+
+
+def test_a_field_adds_to_the_bans_in_a_sources_header(site):
+    body = {"boolang": True, "prompt": '+++\nban = ["took"]\n+++\n>', "temperature": 0}
+    assert site.call(PATH, body | {"ban": ["sighed"]})[1]["choices"][0]["text"] == "She sat"
 
 
 def test_a_requests_header_reads_no_file(site, bans):

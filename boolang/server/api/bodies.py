@@ -115,8 +115,6 @@ class GenerationBody(OptionFields):
             options |= {"top_p": 1.0, "top_k": 1}
         if self.seed == -1:  # not None, or a file's own seed would apply
             options["seed"] = secrets.randbits(63)
-        if "temperature" in options:
-            options.setdefault("greedy", False)  # or a header's `greedy` would silence it
         given = [name for name in CONSTRAINTS if name in options]
         if self.wanted_schema is not None:
             given.append(self.format_field)

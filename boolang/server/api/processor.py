@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi.concurrency import run_in_threadpool
 
+from ...bytecode.binding import SYSTEM
 from ...bytecode.conversation import BLANK
 from ...bytecode.program import Program
 from ...bytecode.request import Request
@@ -39,6 +40,7 @@ class Processor:
     async def start(self, body: GenerationBody, stream: RequestStream) -> Output:
         name = body.model or self._catalogue.default(is_source=body.boolang)
         served = self._catalogue.find(name)
+        served = served._replace(params={**served.params, **body.params})
         with body.blaming_options():
             requests, calling = await run_in_threadpool(self._requests, served, body)
             texts = self._echoed(requests, served, body) if isinstance(body, CompletionBody) else []
@@ -65,8 +67,7 @@ class Processor:
         self._limits.check_options(given := body.options())
         with blaming(body.prompt_field):
             requests = self._prompts(served, body)
-        program = requests[0].program
-        params = {**served.params, **body.params}
+        program, params = requests[0].program, served.params
         _check_params(program, set(program.parameters) - set(requests[0].params), params, body)
 
         given = self._options(program, given, body)
@@ -75,7 +76,7 @@ class Processor:
         warnings = self._template_args(given, body)
         if body.store:
             warnings.append(BoolangWarning("store has no effect: the server keeps nothing"))
-        options = resolve_options(program.header.options, given)
+        options = resolve_options(self._catalogue.model_options, program.header.options, given)
         calling = grammar = None
         forced: list[str] = []
         passed_over = [*body.answer_schema[1]]
@@ -180,14 +181,11 @@ class Processor:
         header, most = program.header.options, self._limits.max_output_tokens
         # A chat application sets no length and expects a whole reply, and one only.
         length = most if isinstance(body, ConversationBody) else min(Options.max_tokens, most)
-        options = {
+        return {
             "n": header.get("n", 1) if body.boolang else 1,
             "max_tokens": header.get("max_tokens", length),
             **given,
         }
-        for name in given.keys() & {"ban", "ban_regex"} if not body.boolang else ():
-            options[name] = (*header.get(name, ()), *given[name])  # a file's cannot be lifted
-        return options
 
     def _template_args(self, options: dict[str, Any], body: GenerationBody) -> list[BoolangWarning]:
         """Set them, and return the warnings of what the template has no place for."""
@@ -231,4 +229,6 @@ def _check_params(
     if missing := sorted(set(own) - {*program.header.params, *params}):
         message = f"params has no value for {listed(missing)}"
         hint = f"the model's name can give it too, as in NAME:{missing[0]}=VALUE"
+        if missing == [SYSTEM.name] and not body.boolang:
+            hint = "a system message can give it too"
         raise Refusal.of(OptionError(message, hint=hint), "params")

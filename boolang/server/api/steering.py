@@ -91,7 +91,7 @@ def _filled(served: ServedModel, prompt: str | Turns, side: str) -> Request:
         return Request(*with_prompt(served.program, prompt, side))
     if takes_input(served.program) and all(turn["role"] != "user" for turn in prompt):
         raise OptionError(f"{served.name} needs a user message to fill {INPUT}")
-    return Request(*with_messages(served.program, prompt, side))
+    return Request(*with_messages(served.program, prompt, side, params=served.params))
 
 
 def _given_negative(body: GenerationBody) -> str | None:

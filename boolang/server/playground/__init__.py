@@ -44,7 +44,7 @@ def playground_routes(catalogue: Catalogue, can_chat: bool) -> APIRouter:
         "names": list(catalogue.aliases),
         "can_chat": can_chat,
         "most_tokens": catalogue.limits.max_output_tokens,
-        "blank_form": form(Draft(source=""), catalogue.limits),
+        "blank_form": form(Draft(source=""), catalogue),
         "examples": list(_examples(catalogue, can_chat)),
     }
 

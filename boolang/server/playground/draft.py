@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
+import tomlkit
 from pydantic import Field
 
 from ...bytecode.conversation import INPUT, with_messages
 from ...bytecode.request import Request
-from ...common.display import to_json
 from ...common.errors import BoolangWarning, Source
 from ...common.header import Header
-from ...common.options import checked
+from ...common.options import checked, flag_name
 from ...common.terms import NAME
 from ...lexer import BOM
-from ...syntax.header_text import read_header
+from ...syntax.header_text import CLOSING, OPENING, read_header
 from ..catalogue import Catalogue
 from ..fields import Fields, ParamValues
 from ..limits import MAX_MESSAGES, Limits
@@ -63,26 +63,24 @@ class Draft(Fields):
     def request(self, catalogue: Catalogue) -> Request:
         program, warnings = catalogue.compile(self.source, "program", is_file=True)
         header = program.header
-        given = {name: self.option(name, catalogue.limits) for name in OPTIONS}
-        options = own_options(header, catalogue.limits)
-        options |= {name: value for name, value in given.items() if value is not None}
-        if self.temperature is not None:
-            options["greedy"] = False  # or a header's `greedy` would silence the field
+        fields = {name: self.option(name, catalogue.limits) for name in OPTIONS}
         # The page keeps a value while its parameter is gone from the source, in case it returns.
         kinds = parameter_kinds(self.text.text[read_header(self.text)[1] :])
         params = {
             name: self.params.get(name, own_value(header, name, kinds.get(name, "text")))
             for name in program.parameters
         }
-        if options.get("n", 1) != 1:
+        if header.options.get("n", 1) != 1:
             warnings.append(BoolangWarning("the header's n has no effect: each text is one sample"))
-        return Request.of(program, params, None, options | {"n": 1}, warnings=warnings)
+        request = Request.of(program, params, None, fields | {"n": 1}, page_options(catalogue))
+        # Here the header is the user's own, so a line of it that has no effect gets a warning.
+        return replace(request, given={*request.given, *header.options}, warnings=warnings)
 
     def in_conversation(self, request: Request) -> Request:
         """The request with the messages, if any. Each turn and each retry has its own seed."""
         if not self.messages:
             return request
-        program, values = with_messages(request.program, self.messages)
+        program, values = with_messages(request.program, self.messages, params=request.params)
         params = {name: value for name, value in request.params.items() if name != INPUT.name}
         replies = sum(message["role"] == "assistant" for message in self.messages)
         seed = (request.options.seed or 0) + replies + self.retries * _RETRY_STEP
@@ -96,26 +94,27 @@ class Draft(Fields):
     def as_file(self, catalogue: Catalogue) -> str:
         """The source under a header that holds the model and the settings, so `run` repeats it."""
         request = self.request(catalogue)
-        header, start = read_header(self.text)
-        options = given_options(request)
-        for name, usual in (("n", 1), ("greedy", False)):
-            if options.get(name) == usual:
-                del options[name]
-        header = replace(header, model=catalogue.model, options=options, params={})
-        lines = _toml_lines(header.to_table())
+        text, start = self.text.text, read_header(self.text)[1]
+        header = tomlkit.parse(CLOSING.split(OPENING.sub("", text[:start], 1))[0])
+        changed = [name for name in OPTIONS if getattr(self, name) is not None]
+        settings = {"model": catalogue.model}
+        for name in dict.fromkeys([*changed, "max_tokens", "seed"]):
+            settings[flag_name(name)] = getattr(request.options, name)
+        # In one header, greedy would win over a sampling option.
+        for name in request.program.header.options.keys() & {"greedy", "n"}:
+            settings[name] = getattr(request.options, name)
+        spellings = {flag_name(key.lower()): key for key in header}
+        header.update({spellings.get(key, key): value for key, value in settings.items()})
         if request.params:
-            lines += ["", "[params]", *_toml_lines(dict(request.params))]
-        return "\n".join(["+++", *lines, "+++", self.text.text[start:].removesuffix("\n"), ""])
+            header.setdefault(spellings.get("params", "params"), {}).update(request.params)
+        source = text[start:].removesuffix("\n")
+        return f"+++\n{header.as_string().strip()}\n+++\n{source}\n"
 
 
-def given_options(request: Request) -> dict[str, Any]:
-    return {name: getattr(request.options, name) for name in request.given}
-
-
-def own_options(header: Header, limits: Limits) -> dict[str, Any]:
-    """The options before any field is changed. There is always a seed, since the texts share it."""
-    length = min(_MAX_TOKENS, limits.max_output_tokens)
-    return {"max_tokens": length, "seed": _SEED, **header.options}
+def page_options(catalogue: Catalogue) -> dict[str, Any]:
+    """The options below the header's. There is always a seed, since the texts share it."""
+    length = min(_MAX_TOKENS, catalogue.limits.max_output_tokens)
+    return {**catalogue.model_options, "max_tokens": length, "seed": _SEED}
 
 
 def own_value(header: Header, name: str, kind: str) -> str:
@@ -138,16 +137,3 @@ def _as_number(value: str | float) -> str | float:
         with suppress(ValueError):
             return kind(value)
     return value
-
-
-def _toml_lines(table: dict[str, Any]) -> list[str]:
-    keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else to_json(key) for key in table)
-    return [f"{key} = {_toml(value)}" for key, value in zip(keys, table.values(), strict=True)]
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(_toml_lines(value)) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return to_json(value)

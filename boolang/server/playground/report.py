@@ -15,12 +15,12 @@ from ...lexer import BOM
 from ...syntax.header_text import read_header
 from ..catalogue import Catalogue
 from ..fields import Json
-from ..limits import MAX_MARKS, Limits, check, check_sources
-from .draft import OPTIONS, Draft, own_options, own_value, parameter_kinds
+from ..limits import MAX_MARKS, check, check_sources
+from .draft import OPTIONS, Draft, own_value, page_options, parameter_kinds
 
 
 def report(draft: Draft, catalogue: Catalogue) -> Json:
-    found: Json = {"form": form(draft, catalogue.limits)}
+    found: Json = {"form": form(draft, catalogue)}
     problems = []
     for name in OPTIONS:
         try:
@@ -46,17 +46,18 @@ def report(draft: Draft, catalogue: Catalogue) -> Json:
     return found | {"problems": problems}
 
 
-def form(draft: Draft, limits: Limits) -> Json:
+def form(draft: Draft, catalogue: Catalogue) -> Json:
     """The fields, each with the value that it has if it is left alone."""
     header, start, is_header_read = Header(), 0, False
     with suppress(BoolangError):  # the compiler reports it
         check_sources([draft.source])
         (header, start), is_header_read = read_header(draft.text), True
-    options = resolve_options(own_options(header, limits))
+    options = resolve_options(page_options(catalogue), header.options)
     values = {name: str(getattr(options, name)).removesuffix(".0") for name in OPTIONS}
     in_header = set(header.options)
     if options.greedy:
         values["temperature"] = "0"
+    if header.options.get("greedy"):
         in_header.add("temperature")
     fields = [
         {"group": "options", "name": name, "value": value, "is_in_header": name in in_header}

@@ -13,7 +13,7 @@ from ..catalogue import Catalogue
 from ..fields import Json
 from ..limits import check
 from ..streams import Steps, warnings_of
-from .draft import Draft, given_options
+from .draft import Draft
 
 
 class Lane(NamedTuple):
@@ -33,11 +33,9 @@ def lanes(draft: Draft, catalogue: Catalogue) -> list[Lane]:
             for index, value in enumerate(strip.values)
         }
     else:
-        first = own.program.first_variant()
-        params = {name: own.params[name] for name in first.parameters}
-        has_bans = bool(own.options.ban or own.options.ban_regex)  # records show what they took
-        plain = Request(first, params, own.options, own.given, explain=has_bans)
-        requests = {"plain": plain, "steered": steered}
+        plain = own.plain()
+        has_bans = bool(plain.options.ban or plain.options.ban_regex)  # records show what they took
+        requests = {"plain": replace(plain, explain=has_bans), "steered": steered}
     catalogue.check_size([request for side, request in requests.items() if side != "plain"])
     return [
         Lane(side, request, Passage(Outline.of(request.program, request.params)))
@@ -60,6 +58,6 @@ def _event(lane: Lane, piece: Piece) -> Json:
     if fragment := lane.passage.add(piece.text, piece.record, is_last=reason is not None):
         event |= {"html": fragment.text, "record": fragment.record, "interest": fragment.interest}
     if reason:
-        event["ending"] = ending(reason, given_options(lane.request))
+        event["ending"] = ending(reason, vars(lane.request.options))
         event["is_cut"] = reason in ("length", "context")
     return event

@@ -1,23 +1,12 @@
 """What the playground's routes answer, with no browser."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import boolang
 
 from ...models import GPT2, scripted_vm, toy_backend
 from ..serving import letters, serving
-
-
-def run(site, **body):
-    with closing(site.send("/playground/run", body)) as connection:
-        lines = connection.getresponse().read().decode().split("\n\n")[:-2]
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
-
-
-def joined(events, side, field):
-    return "".join(event.get(field, "") for event in events if event.get("side") == side)
+from .calls import joined, run
 
 
 def messages(site, **body):
@@ -72,6 +61,25 @@ def test_what_has_no_effect_or_passes_a_limit_is_named(site):
     strip = {"param": "w", "values": ["1"] * 17}
     status, refusal = site.call("/playground/run", {"source": r"a~b\:\(w)", "strip": strip})
     assert status == 400 and "values under Weights" in refusal["error"]["message"]
+
+
+def test_a_download_keeps_the_headers_comments_and_spellings(site):
+    header = "# Mine\nTop_K = 5  # few\nn = 2\n\n[params]\n# The topic\nt = 'a'\n"
+    value = '\x1b\x7f"\\\n+++\n'
+    body = {"source": f"+++\n{header}+++\n\\(t)", "top_k": "7", "params": {"t": value}}
+    text = site.call("/playground/file", body)[1]["text"]
+    assert "# Mine\nTop_K = 7  # few\n" in text and "# The topic" in text
+    saved = boolang.compile(text).header
+    assert (saved.model, saved.params) == ("toy", {"t": value})
+    assert saved.options == {"top_k": 7, "n": 1, "max_tokens": 16, "seed": 1}
+
+
+def test_a_tuned_program_is_compared_with_its_users_own_prompt(site, vm):
+    (plain,) = vm.generate(boolang.compile("a"), seed=1, max_tokens=16)
+    header = f"+++\nban-regex = ['{plain.text[0]}']\n[tuned]\navoid = ['x']\n+++\n"
+    events = run(site, source=header + "a{b~c}")
+    assert joined(events, "plain", "text") == plain.text
+    assert plain.text[0] not in joined(events, "steered", "text")
 
 
 def test_every_example_shows_a_difference_on_the_default_model():
