@@ -14,7 +14,7 @@ export class CompareView {
 
   /** The element that holds a new run's texts, its lanes by side, and what its request adds. */
   begin() {
-    const plain = new Lane(heading("Plain", "variant 0 alone"), { id: "plain" });
+    const plain = new Lane(heading("Plain", "with no steering"), { id: "plain" });
     const steered = new Lane(heading("Steered", "the whole program"), { id: "steered" });
     const root = element("div", { className: "pair" }, plain.root, steered.root);
     byId("compare").replaceChildren(root);

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import boolang
 
 from ...models import GPT2, scripted_vm, toy_backend
@@ -72,6 +74,17 @@ def test_a_download_keeps_the_headers_comments_and_spellings(site):
     saved = boolang.compile(text).header
     assert (saved.model, saved.params) == ("toy", {"t": value})
     assert saved.options == {"top_k": 7, "n": 1, "max_tokens": 16, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    "params",
+    ["", "params.a = 1", "params = {a = 1}", "params.a = 1\ntop-k = 2\nparams.b = 1", "[tuned]"],
+)
+def test_a_download_has_the_values_however_the_header_writes_its_own(site, params):
+    values = {"a": "x", "b": "y", "é": "z"}
+    body = {"source": f"+++\n{params}\n+++\n" + r"\(a)\(b)\(é)", "params": values, "seed": 4}
+    saved = boolang.compile(site.call("/playground/file", body)[1]["text"]).header
+    assert (saved.model, saved.params, saved.options["seed"]) == ("toy", values, 4)
 
 
 def test_a_tuned_program_is_compared_with_its_users_own_prompt(site, vm):
