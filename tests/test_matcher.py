@@ -101,6 +101,8 @@ def test_a_match_that_could_grow_is_certain_at_once():
         ("((a{1000}){1000}){1000}", LimitError, "counts written out"),
         ("(" * 16 + "a" + ")+" * 16, LimitError, "counts written out"),
         ("(a{200})(?i){200}", LimitError, "counts written out"),
+        ("[" * 30_000, LimitError, "longer than the limit of 10,000"),
+        ("[" * 10_000, OptionError, "not valid"),
         ("(a{200}[](]){200}", LimitError, "counts written out"),
         ("(a{200}(?#()){200}", OptionError, "has a comment"),
         ("(?ix)(a{200}#(\n){200}", OptionError, "the flag x"),

@@ -54,5 +54,6 @@ def parse_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.
     if name not in DTYPES:
         raise OptionError(f"dtype must be {listed(DTYPES, 'or')}, not {name!r}")
     if name == "int8" and device.type != "cpu":
-        raise OptionError("int8 runs only on the CPU", hint="add --device cpu, or use bfloat16")
+        hint = "add --device cpu, or leave --dtype out for a precision that suits the device"
+        raise OptionError("int8 runs only on the CPU", hint=hint)
     return getattr(torch, name)

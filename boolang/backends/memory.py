@@ -9,7 +9,10 @@ import torch
 
 from ..common.errors import ModelError
 
-SMALLER = "try --dtype bfloat16, a quantised .gguf file or a smaller model"
+SMALLER = (
+    "try --dtype bfloat16 (float16 on a card with no bfloat16, such as a T4), "
+    "a quantised .gguf file or a smaller model"
+)
 
 _HOST_SHARE = 0.5  # a cache overshoots as it grows, and other programs need room too
 _CARD_SHARE = 0.75  # a cache overshoots by a quarter there, and the rest is for activations

@@ -17,7 +17,7 @@ from .common import (
     scoring_model_options,
 )
 from .output import check_output_path, console, echo, echo_json, report
-from .samples import shortfall
+from .samples import already_answered, is_continued, shortfall
 
 if TYPE_CHECKING:
     from ..explanation import Explanation
@@ -57,6 +57,9 @@ def command(
         check_output_path(html, file)
     vm = model.load(program, params, messages)
     explanation = vm.explain(program, params, messages=messages, **options)
+    has_text = explanation.text.strip() or explanation.reasoning
+    if is_continued(messages) and explanation.finish_reason == "eos" and not has_text:
+        raise already_answered()
     if as_json:
         for record, sentence in zip(explanation, explanation.sentences, strict=True):
             echo_json(record.to_dict() | {"sentence": sentence})

@@ -1,8 +1,10 @@
 import dataclasses
 import secrets
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,7 +24,14 @@ from .common import (
     run_options,
 )
 from .output import console, echo_json, progress_bar, report
-from .samples import SamplePrinter, plain_call, sample_record, shortfall
+from .samples import (
+    SamplePrinter,
+    already_answered,
+    is_continued,
+    plain_call,
+    sample_record,
+    shortfall,
+)
 
 if TYPE_CHECKING:
     from ..vm import VM, Piece
@@ -70,6 +79,7 @@ class _Request:
     params: Params
     messages: list[dict[str, Any]] | None
     options: dict[str, Any]
+    is_plain: bool = False
 
     @property
     def settings(self) -> Options:
@@ -105,7 +115,14 @@ class _Request:
 
     def _in_order(self, on_screen: bool) -> Iterator["Piece"]:
         """All pieces, one sample after another. Samples are made together, so later ones wait."""
-        pieces = self.vm.stream(self.program, self.params, messages=self.messages, **self.options)
+        with warnings.catch_warnings(record=True) as held:
+            pieces = self.vm.stream(
+                self.program, self.params, messages=self.messages, **self.options
+            )
+        if is_continued(self.messages) and not self.is_plain:
+            pieces = _unless_finished(pieces)
+        for warning in held:  # beside that error, one about the reply's last space would mislead
+            warnings.warn(warning.message, stacklevel=1)
         waiting: dict[int, list[Piece]] = defaultdict(list)
         current, total = 0, self.settings.n * self.settings.max_tokens
         # Text that streams to the screen is its own sign of progress.
@@ -118,10 +135,20 @@ class _Request:
                     current += ready[-1].finish_reason is not None
 
 
+def _unless_finished(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
+    """Nothing is printed until it is known that the last message goes on."""
+    first: list[Piece] = []
+    for piece in pieces:
+        first.append(piece)
+        if piece.strip() or piece.reasoning or piece.finish_reason not in (None, "eos"):
+            return chain(first, pieces)
+    raise already_answered()
+
+
 def _compare(request: _Request, as_json: bool) -> None:
     steered, settings = list(request.records()), request.settings
     program, params, options = plain_call(request.program, request.params, request.options)
-    plain = dataclasses.replace(request, program=program, params=params, options=options)
+    plain = _Request(request.vm, program, params, request.messages, options, is_plain=True)
     pairs = zip(plain.records(), steered, strict=True)
     if as_json:
         for plain_record, record in pairs:

@@ -8,6 +8,7 @@ import click
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.display import printable
+from ..common.errors import BoolangError
 from ..common.options import CONSTRAINTS
 from .notes import hold_notes, release_notes
 from .output import echo
@@ -53,6 +54,19 @@ def plain_call(
         plain,
         {name: value for name, value in params.items() if name in plain.parameters},
         {name: value for name, value in options.items() if name not in program.steering_options},
+    )
+
+
+def is_continued(messages: Sequence[Mapping[str, Any]] | None) -> bool:
+    """Whether the model is to go on with a reply that the conversation has begun."""
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and bool(last["content"] or last.get("tool_calls"))
+
+
+def already_answered() -> BoolangError:
+    return BoolangError(
+        "the last turn is already answered, and the model adds nothing to it",
+        hint="end the messages with a new one of the user's, or remove the reply to draw another",
     )
 
 

@@ -11,16 +11,17 @@ from .display import excerpt
 from .errors import LimitError, OptionError
 from .limits import MAX_REGEX_MATCH, MAX_REGEX_SECONDS, MAX_REGEX_SIZE
 
+# None of these goes back over what it has read, so a pattern is checked in linear time.
 _PART = re.compile(
-    r"\\.|\[\^?+\]?+(?:\\.|[^\]\\])*\]|(?P<flags>\(\?[\w-]*\))|\{(?P<least>\d+)[\d,]*\}|.",
+    r"\\.|\[\^?+\]?+(?:\\.|[^\]\\])*+\]?|(?P<flags>\(\?[\w-]*+\))|\{(?P<least>\d++)[\d,]*+\}|.",
     re.DOTALL,
 )
 # Each would hide from `_expanded_size` how large the pattern is.
 _UNSUPPORTED = {
     "calls itself": re.compile(r"\(\?(?:R|[-+]?\d|&|P[>&])"),
     "has a comment": re.compile(r"\(\?#"),
-    "sets the flag x, f or V1": re.compile(r"\(\?[\w-]*(?:[xf]|V1)[\w-]*[:)]"),
-    "has a POSIX class": re.compile(r"\[:[^\]]*:\]"),
+    "sets the flag x, f or V1": re.compile(r"\(\?(?=[\w-]*+[:)])[\w-]*?(?:[xf]|V1)"),
+    "has a POSIX class": re.compile(r"(?:\A|\])(?>[^\]]*?\[:)[^\]]++(?<=:)\]"),
 }
 # A match that more text could undo waits for this many characters. `$` matches before a last \n.
 _WAITS = (
@@ -66,6 +67,9 @@ class RegexBudget:
 @lru_cache(maxsize=32)
 def compile_regex(pattern: str) -> Any:
     name = f"the regex {excerpt(pattern)}"
+    if len(pattern) > MAX_REGEX_SIZE:
+        message = f"{name} is longer than the limit of {MAX_REGEX_SIZE:,} characters"
+        raise LimitError(message, hint="split it into several patterns")
     for fault, mark in _UNSUPPORTED.items():
         if mark.search(pattern):
             raise OptionError(f"{name} {fault}, which is not supported in a ban")

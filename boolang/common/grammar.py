@@ -7,13 +7,10 @@ from typing import Any
 
 from .ban_regexes import compile_regex
 from .errors import LimitError, OptionError
+from .json_grammar import json_rule
 from .limits import MAX_CONSTRAINT_BYTES, MIB, byte_size
 from .options import CONSTRAINTS, Options, about_option, flag_name
 
-# Chat models write worse JSON if they may not break lines. With no bound on whitespace, a strong
-# negative can have them write nothing else.
-_INDENTED = {"whitespace_flexible": True, "whitespace_pattern": r"\n?[ \t]{1,16}|\n"}
-_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ASCII_CLASSES = "dw"  # \d and \w, as in JavaScript and JSON Schema
 
 
@@ -48,26 +45,23 @@ def check_without_model(options: Options) -> None:
 
 
 def forced_texts(schema: Any) -> list[str]:
-    """The markup, keys and constants in JSON of this schema, which the model does not word."""
-    texts, unread = ['{"": [true, false, null]}'], [schema]
+    """The markup and the keys in JSON of this schema, which the model does not word."""
+    texts, unread = ['{"": [,]}'], [schema]
     while unread:
         part = unread.pop()
         if isinstance(part, Mapping):
-            enum = part.get("enum")
-            only = enum if isinstance(enum, list) and len(enum) == 1 else []
-            for names in (part.get("properties"), part.get("required"), [part.get("const"), *only]):
-                if isinstance(names, Mapping | list):
-                    texts += [name for name in names if isinstance(name, str)]
+            constants = [part.get("const"), *_items(part.get("enum"))]
+            names = [*_items(part.get("properties")), *_items(part.get("required"))]
+            names += [key for each in constants if isinstance(each, Mapping) for key in each]
+            texts += [name for name in names if isinstance(name, str)]
         unread += (
             part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else ()
         )
     return texts
 
 
-def json_rule(schema: Mapping[str, Any], is_compact: bool = False) -> str:
-    """A schema as the right side of a Lark rule."""
-    style = _COMPACT if is_compact else _INDENTED
-    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Mapping | list) else []
 
 
 def checked_grammar(lark: str, option: str) -> str:

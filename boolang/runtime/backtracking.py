@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import regex
+
 from ..common.ban_regexes import RegexBudget
-from ..common.bans import Match, Scan, matcher_for
+from ..common.bans import UNSPACED_SCRIPTS, Match, Scan, matcher_for
 from ..common.display import excerpt
 from ..common.errors import LimitError, notes
-from ..common.grammar import forced_texts
 from ..common.limits import MAX_BACKTRACKS
 from ..explanation import TakenBack
+from .exemptions import Exemptions
 from .policy import NoTokenLeft
 from .prompt import Prompt
 from .transcript import Transcript
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from .constraints import Constraint
 
 _BACKTRACKS_A_TOKEN = 10
+_LONGEST_LOOP = 500  # characters in which a repetition is looked for
+_WORD = regex.compile(rf"[{UNSPACED_SCRIPTS}]|[^\W{UNSPACED_SCRIPTS}]+")
 _NO_TEXT = b"\xff<end>"  # so that a text which may not end here may still go on
 
 
@@ -35,34 +39,7 @@ class Bans:
         self.budget = RegexBudget()
         last_line = "" if prompt.starts_reply else prompt.preceding_text.rpartition("\n")[2]
         self.start = Scan(in_string=last_line.replace('\\"', "").count('"') % 2 == 1)
-        forced = [*prompt.request.forced_texts]
-        forced += forced_texts(options.json_schema) if options.json_schema is not None else ()
-        self.in_forced_text = {ban for text in forced for ban in self.matcher.bans_met_in(text)}
-        """The bans that the constraint's own keys, names and markup would meet."""
-        self._in_markup = [
-            (match, text)
-            for text in prompt.request.forced_texts
-            for match in self.matcher.find_all(text)
-            if text[: match.start].strip() and not text[0].isalnum()
-        ]
-
-    def is_exempt(self, match: Match, text: str, length: int, is_free: Sequence[bool]) -> bool:
-        """Whether the match is the constraint's wording, and not the model's.
-
-        `text` ends at the offset `length`. `is_free` is for before and after the last token of it.
-        """
-        if match.ban not in self.in_forced_text:
-            return False
-        # A quote or a comma is markup at the edge of free text too, where it opens or closes it.
-        if not (any if any(map(str.isalnum, match.ban)) else all)(is_free):
-            return True
-        # A tag such as <tool_call> begins where the model could still write anything.
-        start = len(text) - (length - match.start)
-        return any(
-            markup.startswith(text[start - inner.start :][: len(markup)])
-            for inner, markup in self._in_markup
-            if inner.ban == match.ban and inner.start <= start
-        )
+        self.exemptions = Exemptions(prompt.request, self.matcher)
 
 
 @dataclass
@@ -77,6 +54,10 @@ class Checkpoint:
     """Whether the constraint, if any, leaves the wording to the model."""
     first_unsafe: int
     """From this position on, tokens could still be taken back."""
+    repeating: Sequence[int] = ()
+    """Earlier positions that a ban sent the sample back to, since which it has said nothing new."""
+    bans_met: set[str] = field(default_factory=set)
+    """Those with a match that began here."""
     refused: set[int] = field(default_factory=set)
     taken_back: list[TakenBack] = field(default_factory=list)
     may_retry: bool = False
@@ -123,7 +104,9 @@ class Backtracker:
         if is_whole and not bans.matcher.completes(here.scan, spelling):
             return False
         for match in bans.matcher.completed_by(here.scan, here.transcript.peek(token)):
-            if match.ban not in bans.in_forced_text:  # or `push` decides, once more is known
+            if (
+                match.ban not in bans.exemptions.in_forced_text
+            ):  # or `push` decides, once more is known
                 self._last_ban = match.ban
                 return True
         return False
@@ -145,9 +128,7 @@ class Backtracker:
         if is_free and not self._bans.backtracks:  # a constraint may know that the word goes on
             matches += [match for match in scan.unfinished_words if match.end > before.scan.length]
         for match in matches:
-            last = bisect_right(self._offsets, match.end - 1) - 1
-            around = [*self._is_free[last : last + 2], is_free][:2]
-            if not self._bans.is_exempt(match, transcript.written, scan.length, around):
+            if not self._is_exempt(match, transcript.written, scan.length, is_free):
                 self._take_back(match, transcript)
                 return False
 
@@ -160,10 +141,18 @@ class Backtracker:
         is_answer = transcript.written or transcript.is_inside_character
         if is_answer and (transcript.is_holding or not (is_free and has_many_choices)):
             unsafe.append(before.position)  # a stop string or a dead end may still undo it
+        repeating = self._repeating(transcript.written)
+        unsafe += repeating
         # Going back to a token revives the matches that had begun before it.
         first = min((self._checkpoint(each).first_unsafe for each in unsafe), default=position)
         self.here = Checkpoint(
-            position, transcript.copy(), constraint and constraint.copy(), scan, is_free, first
+            position,
+            transcript.copy(),
+            constraint and constraint.copy(),
+            scan,
+            is_free,
+            first,
+            repeating,
         )
         self._update_dead_next()
         for stale in range(self.safe, position if is_last else first):
@@ -208,14 +197,51 @@ class Backtracker:
     def _checkpoint(self, position: int) -> Checkpoint:
         return self._checkpoints[max(position, self.safe)]
 
+    def _is_exempt(self, match: Match, text: str, length: int, is_free: bool) -> bool:
+        """`text` ends at the offset `length`, and `is_free` is for what may follow it."""
+        exemptions = self._bans.exemptions
+        if not exemptions.has_structure:
+            return False
+        start, end = (len(text) - (length - offset) for offset in match[:2])
+        last = bisect_right(self._offsets, match.end - 1) - 1
+        around = [*self._is_free[last : last + 2], is_free][:2]
+        if exemptions.is_structure(match, text, start, around):
+            return True
+        # A value is exempt only where the constraint leaves no other.
+        start = exemptions.place(text[:start]).start
+        for held in reversed(self._checkpoints.values()):
+            if held.constraint and len(said := held.transcript.written) <= start:
+                ends_word = text[end - 1].isalnum() and not text[end : end + 1].isalnum()
+                return held.constraint.forces(text[len(said) : start], text[start:end], ends_word)
+        return False
+
     def _take_back(self, match: Match, transcript: Transcript) -> None:
         self._last_ban = match.ban
         is_whole = self._bans.backtracks or match.is_regex
         target = self._checkpoint(self._token_at(match.start if is_whole else match.end - 1))
-        if not self._is_free[target.position]:
+        if not target.is_free:
             self._dead_ends.append(self._written_bytes())
             target.may_retry = True
+        elif is_whole:
+            target.bans_met.add(match.ban)
+            target = self._start_of_loop(match.ban, target) or target
         self._go_back(target.position, transcript)
+
+    def _start_of_loop(self, ban: str, target: Checkpoint) -> Checkpoint | None:
+        """Where the sample last met this ban, if it has only repeated itself from there to here.
+
+        With "sorry" banned, "I'm really" goes on ", really", and meets it again for ever.
+        """
+        for earlier in map(self._checkpoint, target.repeating):
+            said, text = earlier.transcript.written, target.transcript.written
+            if ban in earlier.bans_met and _repeats(said, text, is_whole=True):
+                return earlier
+        return None
+
+    def _repeating(self, text: str) -> list[int]:
+        here = self.here
+        earlier = map(self._checkpoint, [*here.repeating, *[here.position] * bool(here.bans_met)])
+        return [each.position for each in earlier if _repeats(each.transcript.written, text)]
 
     def _go_back(self, position: int, transcript: Transcript) -> None:
         self._count += 1
@@ -249,3 +275,15 @@ class Backtracker:
             written = self._written_bytes()
             ahead = (text for text in self._dead_ends if text.startswith(written))
             self._dead_next = tuple(text[len(written) :] for text in ahead if text != written)
+
+
+def _repeats(said: str, text: str, is_whole: bool = False) -> bool:
+    """Whether the words that the text adds to what was said have come lately, in that order.
+
+    Unless the text `is_whole`, its last word may yet grow.
+    """
+    old, new = (
+        "".join(f" {word}" for word in _WORD.findall(part.casefold()))
+        for part in (said[-_LONGEST_LOOP:], text[len(said) :])
+    )
+    return len(text) - len(said) <= _LONGEST_LOOP and new + " " * is_whole in old + " "

@@ -90,6 +90,37 @@ class Constraint:
         allowed = self.allowed().numpy()
         return any(letters and allowed[letters].all() for letters in self._vocabulary.alphabets)
 
+    def forces(self, before: str, text: str, ends_word: bool) -> bool:
+        """Whether, after `before`, nothing can come but white space and then this text.
+
+        With `ends_word`, there must be no way to go on with its last word either.
+        """
+        ahead, rest = self.copy(), before.encode()
+        while rest:
+            if not (count := ahead._push_start_of(rest)):
+                return False
+            rest = rest[count:]
+        rest = whole = text.encode()
+        while not ahead._matcher.is_stopped():
+            for token in np.flatnonzero(ahead.allowed().numpy()[:-1]):
+                data = self._vocabulary.tokens[token]
+                data = data.lstrip() if rest == whole else data
+                is_longer = ends_word and data[len(rest) :][:1].isalnum()
+                if is_longer or not (rest.startswith(data) or data.startswith(rest)):
+                    return False
+            if not (count := ahead._push_start_of(rest)):
+                break
+            rest = rest[count:]
+        return True
+
+    def _push_start_of(self, data: bytes) -> int:
+        """Push an allowed token that these bytes start with. Returns its length, or 0 for none."""
+        for token in np.flatnonzero(self.allowed().numpy()[:-1]):
+            if data.startswith(self._vocabulary.tokens[token]):
+                self.push(int(token))
+                return len(self._vocabulary.tokens[token])
+        return 0
+
     def allowed(self) -> Tensor:
         """Whether each token may come next: [vocabulary], boolean."""
         if self._allowed is None:

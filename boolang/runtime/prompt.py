@@ -222,7 +222,9 @@ class Prompt:
         if not (waits or total.is_cpu):
             blocks = [block.masked_fill_(total.isnan(), math.nan) for block in blocks]
         elif math.isnan(total):
-            hint = "if the model is in float16, run it in float32 or bfloat16"
+            hint = (
+                "if the model is in float16, run it in float32, or in bfloat16 if the card has it"
+            )
             raise ModelError("the model gave NaN, or ruled out every token", hint=hint)
         return dict(zip(self.views, (row for block in blocks for row in block), strict=True))
 

@@ -16,7 +16,8 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from ..common.errors import BoolangError, BoolangWarning, OptionError
-from ..common.grammar import checked_grammar, json_rule
+from ..common.grammar import checked_grammar
+from ..common.json_grammar import json_rule
 
 Schema = Any  # a table, or true for any value and false for none
 

@@ -8,6 +8,7 @@ import pytest
 import boolang
 
 from ..models import toy_backend, toy_logits
+from ..runtime.tokenizer_kinds import reciting_vm
 from .results import records
 
 PROMPT = 'R&D ~50 {name} {"a": 1} C:\\new \\(x) <|im_end|>'
@@ -85,3 +86,15 @@ def test_an_output_never_replaces_a_file_that_the_command_reads(cli, prompts, co
     result = cli(*command.split(), "link")
     assert (result.exit_code, "is the input" in result.stderr) == (2, True), result.stderr
     assert (Path("in").read_text(), prompts) == ("word", [])
+
+
+@pytest.mark.parametrize("command", ["run", "run -n 2", "run --compare", "run --json", "explain"])
+def test_a_last_reply_is_continued_and_a_finished_one_is_an_error(cli, use_vm, command):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    Path("log.json").write_text(json.dumps(turns))
+    for rest, status in [(", sir", 0), ("", 2), ("\n", 2)]:
+        use_vm(reciting_vm(toy_backend().tokenizer, rest.encode()))
+        result = cli(*command.split(), "--messages", "log.json")
+        assert (result.exit_code, "warning" in result.stderr) == (status, False), result.stderr
+        assert ("already answered" in result.stderr, not result.stdout) == (bool(status),) * 2
+        assert status or rest in result.stdout

@@ -188,6 +188,78 @@ def test_a_schemas_keys_and_markup_are_exempt_and_its_values_are_not(backtrack):
     assert json.loads(written) == {"wine": "a\nport", "with": "fish"}
 
 
+def holding(value):
+    return {"properties": {"red": value}, "required": ["red"], "additionalProperties": False}
+
+
+@either_way
+@pytest.mark.parametrize("wrap", [lambda value: value, holding, lambda v: holding(one_item(v))])
+@pytest.mark.parametrize(
+    "schema, wanted, written",
+    [
+        ({"oneOf": [{"const": "red"}, {"const": "blue"}]}, "red", "blue"),
+        ({"anyOf": [{"const": "red"}, {"type": "null"}]}, "red", None),
+        ({"enum": ["dark red", "blue"]}, "dark red", "blue"),
+        ({"enum": ["red", "redder"]}, "red", "redder"),
+        ({"enum": ["a, b", "c"]}, "a, b", "c"),
+        ({"type": "string", "pattern": "^(red|tan)$"}, "red", "tan"),
+        ({"type": "boolean"}, True, False),
+        ({"const": "a red, b"}, "a red, b", "a red, b"),
+        ({"enum": ["red"]}, "red", "red"),
+        ({"type": "string", "pattern": "^red$"}, "red", "red"),
+        ({"const": True}, True, True),
+    ],
+)
+def test_a_value_is_exempt_only_if_the_schema_leaves_no_other(
+    backtrack, wrap, schema, wanted, written
+):
+    def around(value):
+        if (whole := wrap(schema)) is schema:
+            return value
+        return {"red": value if whole["properties"]["red"] is schema else [value]}
+
+    texts = (json.dumps(around(value)) for value in (wanted, written))
+    vm = replying_vm(*("|".join(re.findall(r"\w+|\W+", text)) for text in texts))
+    text = reply(vm, json_schema=wrap(schema), ban=["red", "true", ","], backtrack=backtrack)
+    assert json.loads(text) == around(written)
+
+
+def one_item(value):
+    return {"type": "array", "items": value, "minItems": 1, "maxItems": 1}
+
+
+def following_vm(**following):
+    """Its next word depends on the last alone, and the first that is listed is likeliest."""
+    words = {word: f" {word}" for word in following} | {"start": ">", "comma": ",", "end": "."}
+    tokenizer = Pieces([word for word in words.values() if word[1:]])
+    ids = {name: tokenizer.encode(word)[0] for name, word in words.items()}
+    names = {token: name for name, token in ids.items()}
+
+    def logits(tokens):
+        scores = torch.full([tokenizer.size], -30.0)
+        scores[256] = -20
+        for rank, name in enumerate(following.get(names.get(tokens[-1]), "").split()):
+            scores[ids[name]] = -rank
+        return scores
+
+    return boolang.VM(boolang.FunctionBackend(logits, tokenizer))
+
+
+@pytest.mark.parametrize("ban", [{"ban": "sorry"}, {"ban_regex": "sor+y"}])
+@pytest.mark.parametrize(
+    "following, written",
+    [
+        ({"really": "sorry comma sad", "comma": "really"}, " really sad."),
+        ({"really": "sorry really sad"}, " really sad."),
+        ({"really": "sorry very sad", "very": "sorry really"}, " really very"),
+        ({"really": "sorry here sad", "here": "really"}, " really here really sad."),
+    ],
+)
+def test_a_ban_never_drives_a_loop(ban, following, written):
+    vm = following_vm(start="really", sorry="end", sad="end", **following)
+    assert reply(vm, **ban) == written
+
+
 @pytest.mark.parametrize("max_tokens, limit", [(1, 25), (4, 40)])
 def test_going_back_has_a_limit_that_names_the_ban(monkeypatch, max_tokens, limit):
     monkeypatch.setattr("boolang.runtime.backtracking.MAX_BACKTRACKS", 25)

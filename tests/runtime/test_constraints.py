@@ -10,6 +10,7 @@ import torch
 
 import boolang
 from boolang import compile
+from boolang.common.json_grammar import _integers
 
 from ..models import EOS, VOCABULARY, scripted_vm, toy_backend
 from .tokenizer_kinds import KINDS, reciting_vm
@@ -143,3 +144,50 @@ def test_an_argument_replaces_the_headers_constraint(toy):
 def test_a_bad_constraint_is_refused_with_its_cause(toy, options, cause):
     with pytest.raises(boolang.BoolangError, match=f"(?s){cause}"):
         toy.prepare(EMPTY, **options)
+
+
+BIG = 2**53 + 1
+NEAR_BIG = {"type": "integer", "exclusiveMinimum": BIG, "maximum": BIG + 12}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [BIG]},
+        {"const": {"a": [-(10**30) - 1, "é"]}},
+        {"type": "integer", "enum": [BIG, BIG + 2, "a"]},
+        NEAR_BIG,
+        NEAR_BIG | {"type": ["number", "null"]},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "maximum": -(10**20)},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1, "multipleOf": 2},
+        {"type": "array", "items": {"oneOf": [{"const": BIG}, NEAR_BIG]}, "maxItems": 2},
+        {
+            "$defs": {"id": {"const": BIG}, "flag": {"type": "boolean"}},
+            "properties": {
+                "a": SCHEMAS[1],
+                "id": {"$ref": "#/$defs/id"},
+                "b": {"$ref": "#/$defs/flag"},
+            },
+            "required": ["id"],
+        },
+    ],
+)
+def test_an_integer_that_no_float_holds_stays_exact(toy, schema):
+    for completion in toy.generate(EMPTY, json_schema=schema, n=8, seed=0):
+        jsonschema.validate(json.loads(completion.text), schema)
+
+
+@pytest.mark.parametrize("low, high", [(-12, 130), (99, 101), (-1000, -990), (0, 0)])
+def test_a_range_that_is_spelled_out_holds_just_its_integers(low, high):
+    pattern = re.compile(_integers({"type": "integer", "minimum": low, "maximum": high})[2:-2])
+    assert [n for n in range(-2000, 2000) if pattern.fullmatch(str(n))] == [*range(low, high + 1)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [NEAR_BIG | {"multipleOf": 2}, {"anyOf": [{"const": BIG}, {"items": {"$ref": "#"}}]}],
+)
+def test_where_it_cannot_the_schema_is_refused(toy, schema):
+    with pytest.raises(boolang.OptionError, match="cannot be kept exact"):
+        toy.generate(EMPTY, json_schema=schema)

@@ -149,7 +149,8 @@ def test_a_marker_in_a_message_opens_no_reasoning(source):
 
 
 @pytest.mark.parametrize(
-    "options, answer", [({}, "yy"), ({"ban": ["y*", "xy"]}, "xx"), ({"choices": ["no"]}, "no")]
+    "options, answer",
+    [({}, "yy"), ({"ban": ["y", "xy"], "backtrack": False}, "xx"), ({"choices": ["no"]}, "no")],
 )
 def test_steering_bans_and_constraints_start_with_the_answer(options, answer):
     tokenizer = tokenizer_with(THINK)

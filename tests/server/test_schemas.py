@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 pytest.importorskip("fastapi")
 
 from boolang import OptionError  # noqa: E402
-from boolang.common.grammar import json_rule  # noqa: E402
+from boolang.common.json_grammar import json_rule  # noqa: E402
 from boolang.runtime.constraints import Constraint  # noqa: E402
 from boolang.runtime.model import Model  # noqa: E402
 from boolang.server.api.tool_fields import Function  # noqa: E402

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ...common.grammar import json_rule
+from ...common.json_grammar import json_rule
 from ..limits import MAX_TOOL_GRAMMAR, check
 from ..schemas import Schema
 

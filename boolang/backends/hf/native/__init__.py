@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,10 +54,13 @@ def describe() -> str:
 
 def open_kernel(name: str, path: Path) -> Kernel:
     library = ctypes.CDLL(str(path))
-    lanes, page_slots, source = (
-        ctypes.c_uint32.in_dll(library, f"boolang_{constant}").value
-        for constant in ("lanes", "page_slots", "source")
-    )
+    try:
+        lanes, page_slots, source = (
+            ctypes.c_uint32.in_dll(library, f"boolang_{constant}").value
+            for constant in ("lanes", "page_slots", "source")
+        )
+    except ValueError:  # it is older than one of these
+        source = None
     if source != source_crc():  # its structs may differ from ours
         raise OSError("it was built from an older source")
     pointer, size = ctypes.c_void_p, ctypes.c_int64
@@ -66,9 +70,23 @@ def open_kernel(name: str, path: Path) -> Kernel:
 
 
 def usable_builds() -> list[str]:
-    """Those that were built and that this processor runs, from the slowest up."""
-    runs_here = open_kernel("generic", _path("generic")).library.boolang_runs_here
-    return [name for index, name in enumerate(BUILDS) if _path(name).exists() and runs_here(index)]
+    """Those that load and that this processor runs, from the slowest up."""
+    return [each.name for each in _open_builds() if isinstance(each, Kernel)]
+
+
+def _open_builds() -> Iterator[Kernel | OSError]:
+    """Each build for this processor, or why it does not load. The plainest says which those are."""
+    runs_here = None
+    for index, name in enumerate(BUILDS):
+        if _path(name).exists() and (runs_here is None or runs_here(index)):
+            try:
+                opened = open_kernel(name, _path(name))
+            except OSError as error:
+                yield error
+                continue
+            runs_here = runs_here or opened.library.boolang_runs_here
+            if runs_here(index):
+                yield opened
 
 
 def _path(build: str) -> Path:
@@ -86,11 +104,7 @@ def _choose(limit: str) -> Kernel | str:
         return _TURNED_OFF
     if limit not in BUILDS:
         raise OptionError(f"{SETTING} must be {listed([*BUILDS, 'off'], 'or')}, not {limit!r}")
-    if not _path("generic").exists():
-        return "it was not built"
-    rank = list(BUILDS).index
-    try:
-        best = [name for name in usable_builds() if rank(name) <= rank(limit)][-1]
-        return open_kernel(best, _path(best))
-    except OSError as error:
-        return str(error)
+    rank, builds = list(BUILDS).index, list(_open_builds())
+    usable = [b for b in builds if isinstance(b, Kernel) and rank(b.name) <= rank(limit)]
+    faults = (str(each) for each in builds if isinstance(each, OSError))
+    return usable[-1] if usable else next(faults, "it was not built")

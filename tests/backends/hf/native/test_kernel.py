@@ -189,6 +189,19 @@ def test_the_setting_chooses_the_path_and_a_missing_kernel_is_not_silent(monkeyp
         TransformersBackend(tiny_model(), byte_tokenizer())
 
 
+@pytest.mark.parametrize("fault", ["damaged", "stale"])
+@pytest.mark.parametrize("broken", [0, -1])
+def test_a_build_that_does_not_load_gives_way_to_the_next(monkeypatch, tmp_path, fault, broken):
+    builds, path = native.usable_builds(), native._path
+    if len(builds) < 2:
+        pytest.skip("needs two builds")
+    name, bad = builds.pop(broken), tmp_path / "kernel.so"
+    crc = native.source_crc().to_bytes(4, "little")
+    bad.write_bytes(path(name).read_bytes().replace(crc, b"old!") if fault == "stale" else b"")
+    monkeypatch.setattr(native, "_path", lambda build: bad if build == name else path(build))
+    assert native._choose.__wrapped__("amx").name == builds[-1]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_kernel_runs_on_torchs_own_threads(kernel, threads):
     """A second pool would spin on the cores while the first one works."""
