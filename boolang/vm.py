@@ -259,25 +259,24 @@ class Scheduler:
         for job in list(self._jobs):
             self.cancel(job)
 
-    def step(self, only: Job | None = None) -> list[Job]:
-        """One forward pass, for all running tasks or `only` one job's.
+    def step(self) -> list[Job]:
+        """One forward pass, for all running tasks.
 
         Returns the jobs that moved or failed. If some did in another caller's pass, it runs none.
         """
-        own = self._jobs if only is None else self._jobs.keys() & {only}
+        own = self._jobs
 
         def is_wanted() -> bool:
             return bool(own) and not any(job in own for job in list(self._moved))
 
-        self._shared.step(own, is_wanted, alone=only is not None)
+        self._shared.step(own, is_wanted)
         moved = []
         for job in list(self._moved):
-            if job in own or job not in self._jobs:
-                del self._moved[job]
+            del self._moved[job]
             if job in own:
                 moved.append(job)
                 if job.done:
-                    del self._jobs[job]
+                    del own[job]
         return moved
 
 

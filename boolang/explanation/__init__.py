@@ -1,7 +1,7 @@
 """One sample, with what the operators did at each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, overload
 
 from ..common.display import excerpt, to_json
@@ -29,16 +29,16 @@ class Explanation(Sequence[TokenRecord]):
     pieces: list[str]
     """The text that each token added."""
     finish_reason: str
-    reasoning: str | None = None
-    directives: list[str] = field(default_factory=list)
+    reasoning: str | None
+    directives: list[str]
     """Each variant's, as they are written."""
-    source: str | None = None
+    source: str | None
     """None for a program that was loaded as bytecode."""
-    model: str | None = None
-    models: Mapping[str, str] = field(default_factory=dict)
+    model: str
+    models: Mapping[str, str]
     """What each name in a directive stood for."""
-    params: Mapping[str, str] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
+    params: Mapping[str, str]
+    options: Mapping[str, Any]
     """Those that repeat the sample, with the seed that was drawn if none was given."""
 
     @property
@@ -78,11 +78,10 @@ class Explanation(Sequence[TokenRecord]):
     def _outline(self) -> Outline:
         ops = self._answer[0].ops if self._answer else []
         joins = [Join(op.left, op.symbol, op.right) for op in ops]
-        return Outline(self.variants, self.directives or [""] * len(self.variants), joins)
+        return Outline(self.variants, self.directives, joins)
 
     def _settings(self) -> Iterator[tuple[str, str]]:
-        if self.model:
-            yield "model", self.model
+        yield "model", self.model
         yield from ((f"with {name}", model) for name, model in self.models.items())
         for name, value in self.options.items():
             rest = len(value) - _MOST_LISTED if isinstance(value, list | tuple) else 0

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..common.display import excerpt, percent
+from ..common.display import excerpt
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Shift:
     token: str
     before: float
     after: float
-    token_bytes: list[int] = field(default_factory=list)
+    token_bytes: list[int]
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,14 @@ class OpRecord:
     """The chosen token's, if the op's result were normalised."""
     shares: tuple[float, float] | None
     """For `|`: how much of that came from the left side and from the right."""
-    left: int = 0
-    symbol: str = "|"
-    right: int = 0
-    calibrated: float = 0.0
+    left: int
+    symbol: str
+    right: int
+    calibrated: float
     """The chosen token's probability, if the op's result were sampled from."""
-    mass: tuple[float, float] | None = None
+    mass: tuple[float, float] | None
     """For `|`: each side's share of the result, over all tokens."""
-    auto_weight: float | None = None
-
-    def __str__(self) -> str:
-        shares = ":".join(f"{share * 100:.0f}" for share in self.shares or ())
-        return percent(self.probability) + (f" ({shares})" if shares else "")
+    auto_weight: float | None
 
 
 @dataclass(frozen=True)
@@ -70,14 +66,14 @@ class TokenRecord:
     raised: list[Shift]
     lowered: list[Shift]
     """The tokens that the negatives moved most."""
-    gained: list[Shift] = field(default_factory=list)
-    lost: list[Shift] = field(default_factory=list)
+    gained: list[Shift]
+    lost: list[Shift]
     """The tokens that the whole program moved most: `before` is under the plain prompt."""
-    token_bytes: list[int] = field(default_factory=list)
+    token_bytes: list[int]
     """The token in UTF-8, which may be part of a character."""
-    allowed: int | None = None
+    allowed: int | None
     """How many tokens the constraint allowed here."""
-    is_reasoning: bool = False
+    is_reasoning: bool
     """Reasoning is not steered, so such a record has no ops."""
     taken_back: list[TakenBack] = field(default_factory=list)
 

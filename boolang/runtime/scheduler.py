@@ -122,10 +122,10 @@ class SharedScheduler:
         rows = sum(task.size for task in tasks if task)
         return rows < max_rows and not any(state.is_waiting for state in states)
 
-    def step(self, own: Collection[Job], is_wanted: Callable[[], bool], alone: bool) -> None:
+    def step(self, own: Collection[Job], is_wanted: Callable[[], bool]) -> None:
         """Wait to be the driver and run a pass, unless another's pass has made it unwanted.
 
-        `own` are the caller's jobs. With `alone`, no others run.
+        `own` are the caller's jobs.
         """
         me = threading.get_ident()
         is_nested = self._driver == me  # a call from a logits processor or a judge
@@ -134,7 +134,7 @@ class SharedScheduler:
                 self._driver_changed.wait_for(lambda: self._driver in (None, me) or not is_wanted())
                 if drives := is_wanted():
                     self._driver = me
-            if drives and not self._run_pass(own, alone or is_nested) and is_nested:
+            if drives and not self._run_pass(own, alone=is_nested) and is_nested:
                 raise BoolangError("a job cannot wait for its own next token")
         finally:
             if self._driver == me and not is_nested:

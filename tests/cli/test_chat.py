@@ -81,6 +81,14 @@ def test_a_seed_repeats_the_conversation_but_no_turn_copies_another(chat):
     assert len(set(talk(1))) == 4
 
 
+def test_a_bare_save_never_replaces_another_conversation(chat):
+    chat(["one", "/save"])
+    chat(["two", "/save", "three", "/save"])
+    chat(["four", "/save"], "--messages", "conversation.json")
+    for name, asked in [("conversation", ["one", "four"]), ("conversation-2", ["two", "three"])]:
+        assert [message["content"] for message in saved(f"{name}.json")[::2]] == asked
+
+
 def test_a_saved_conversation_carries_on_as_it_would_have(chat, cli):
     flags = ("--json", "--seed", 3, *SHORT)
     first, second = texts(chat(["one", "/save out.json", "two"], *flags))

@@ -183,12 +183,10 @@ def test_split_characters_are_shown_whole():
     assert "\ufffd" not in page
 
 
-def test_a_sample_with_no_tokens_and_one_made_by_hand_have_pages(toy):
+def test_a_sample_with_no_tokens_has_a_page_and_any_can_be_pickled(toy):
     assert "Cut at max tokens" in toy.explain(compile("a~b"), max_tokens=0).to_html()
     whole = first(toy, "a~b")
-    made = boolang.Explanation(whole.variants, whole.ops, whole.records, whole.pieces, "length")
-    assert made.sentences == whole.sentences and "0 ~= 1" in made.to_html()
-    assert pickle.loads(pickle.dumps(made)) == made
+    assert pickle.loads(pickle.dumps(whole)) == whole
 
 
 @pytest.mark.parametrize(

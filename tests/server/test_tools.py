@@ -172,7 +172,7 @@ UNENFORCEABLE = [
     ("pattern", {"type": "string", "pattern": r"^(?!\.)[\w.]+$"}),
     ("pattern", {"type": "string", "pattern": r"\bx"}),
     ("pattern", {"type": "string", "pattern": "^[^[]+$"}),
-    ("minimum", {"type": "integer", "minimum": -(2**63), "maximum": 2**63}),
+    ("multipleOf", {"type": "integer", "minimum": 2**63, "multipleOf": 2}),
     ("uniqueItems", {"type": "array", "uniqueItems": True}),
     ("format", {"type": "string", "format": "colour"}),
     ("$ref", {"$ref": "#/no"}),

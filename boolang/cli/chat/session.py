@@ -1,5 +1,6 @@
 """What `chat` does with each line: a message gets a reply, and a slash starts a command."""
 
+import itertools
 import os
 import re
 import signal
@@ -14,7 +15,7 @@ import click
 from ...common.display import printable, to_json
 from ...common.errors import BoolangError, ContextError, OptionError, did_you_mean
 from ...common.files import write_file
-from ..inputs import holds_messages
+from ..inputs import files_read, holds_messages
 from ..output import echo_json, report
 from ..samples import SamplePrinter, sample_record, shortfall
 from . import settings
@@ -30,7 +31,7 @@ _MAKE_ROOM = "/drop N forgets the N oldest turns, and /retry then answers; /save
 class Session:
     def __init__(self, conversation: Conversation, as_json: bool, is_typed: bool) -> None:
         self._conversation, self._as_json, self._is_typed = conversation, as_json, is_typed
-        self._save_path = "conversation.json"
+        self._save_path = ""
         self._was_stopped = self._is_over = self.had_error = False
 
     def follow(self, lines: Iterable[str]) -> None:
@@ -163,7 +164,7 @@ class Session:
         _tell("Forgot every turn.")
 
     def _save(self, name: str) -> None:
-        name = name.strip("'\"") or self._save_path
+        name = name.strip("'\"") or self._save_path or _unused_name()
         path, messages = Path(os.path.expanduser(name)), self._conversation.messages
         if not messages:
             raise BoolangError("there is no message to save yet")
@@ -203,6 +204,13 @@ COMMANDS = {
     "exit": _Command(Session._exit, "", "Leave, as Ctrl-D does."),
 }
 _SYNONYMS = {"quit": "exit", "bye": "exit"}
+
+
+def _unused_name() -> str:
+    """So that one conversation does not replace another, unless it carries on from that one."""
+    names = (f"conversation{f'-{number}' * (number > 1)}.json" for number in itertools.count(1))
+    read = {path.resolve() for path in files_read()}
+    return next(name for name in names if not os.path.lexists(name) or Path(name).resolve() in read)
 
 
 def _tell(text: str) -> None:
