@@ -13,18 +13,19 @@ import pkgutil
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 import click
 import pytest
-import transformers
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 import boolang
 from boolang.cli import main
 from boolang.common.options import RULES
 
-from .masked.models import tiny_masked
+from .masked.models import BERT, tiny_folder
 from .models import GPT2, toy_backend
 from .pages import Page, shell_lines
 from .paths import EXAMPLES, ROOT
@@ -47,7 +48,7 @@ class Reader:
     """Someone who types a page's examples in, one after another."""
 
     def __init__(self, cli, gpt2):
-        self._cli, self._gpt2, self._masked = cli, gpt2, tiny_masked()
+        self._cli, self._gpt2, self._bert = cli, gpt2, tiny_folder(BERT)
         self._names = {"boolang": boolang, "input": lambda prompt="": ""}
         self._shows_output = self._is_real = False
 
@@ -57,10 +58,12 @@ class Reader:
         self._is_real = False
         return toy_backend()
 
-    def mask(self, model):
-        """Make a masked model the tiny one."""
+    def load_other(self, load, name, **settings):
+        """For any kind of model but a causal one. Only BERT has a stand-in."""
+        if name not in (BERT, self._bert):
+            raise NeedsMore
         self._is_real = False
-        vars(model).update(vars(self._masked))
+        return load(self._bert, **settings)
 
     def run(self, page):
         for block in page.blocks("python", "sh", "console"):
@@ -131,15 +134,12 @@ def check_output(shown, output):
 
 @pytest.fixture
 def reader(cli, gpt2, tmp_path, monkeypatch):
-    def refuse(*arguments, **settings):
-        raise NeedsMore
-
     reader = Reader(cli, gpt2)
     monkeypatch.setattr(boolang.TransformersBackend, "from_pretrained", reader.load)
     monkeypatch.setattr("boolang.backends.registry.is_hub_name", lambda name: False)
-    monkeypatch.setattr(boolang.MaskedModel, "__init__", lambda model, *_, **__: reader.mask(model))
-    for loader in (transformers.AutoConfig, transformers.AutoTokenizer):  # any other kind of model
-        monkeypatch.setattr(loader, "from_pretrained", refuse)
+    for loader in (AutoConfig, AutoTokenizer, AutoModelForMaskedLM):
+        load = partial(reader.load_other, loader.from_pretrained)
+        monkeypatch.setattr(loader, "from_pretrained", load)
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     return reader
