@@ -330,3 +330,22 @@ def test_a_reference_leads_where_the_standard_says(schema):
     fitted, _ = enforceable(schema, True, "it")
     tags = family("tags")
     assert tags.at_random(tags.compile(f"start: {json_rule(fitted)}"), 0).strip() == "7"
+
+
+BIG = 2**53 + 1  # the first integer that a float cannot hold
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("wrap", [lambda value: value, lambda value: {"k": [value]}])
+def test_a_large_integer_is_exact(name, wrap):
+    right, wrong = wrap(BIG), wrap(BIG - 1)
+    for schema in ({"const": right}, {"enum": [right, "x"]}, {"oneOf": [{"const": right}, False]}):
+        assert family(name).passed(taking(a=schema), {"a": right}) == {"a": right}
+        assert family(name).passed(taking(a=schema), {"a": wrong}) is None
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_large_bound_is_exact_or_named(name):
+    schema = taking(a={"type": "integer", "minimum": BIG, "maximum": BIG + 2})
+    assert family(name).passed(schema, {"a": BIG}) == {"a": BIG}
+    assert family(name).tool(schema)[2] or family(name).passed(schema, {"a": BIG - 1}) is None

@@ -112,6 +112,42 @@ def test_bans_hold_in_a_calls_values_and_in_prose(sites, backtrack):
     assert gist(choice)[0].startswith("The ") and "weather" not in gist(choice)[0]
 
 
+RED_OR_BLUE = {"oneOf": [{"const": "red"}, {"const": "blue"}]}
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (RED_OR_BLUE, "blue"),
+        ({"enum": ["red", "blue"]}, "blue"),
+        ({"const": "red"}, "red"),
+        ({"type": "string", "pattern": "^(red|blue)$"}, "blue"),
+    ],
+    ids=["oneOf", "enum", "const", "pattern"],
+)
+def test_a_banned_value_is_written_only_if_no_other_is_allowed(sites, family, schema, value):
+    if "pattern" in schema and family in ("xml", "quoted"):
+        schema = {"type": "string", "enum": ["red", "blue"]}  # these enforce no pattern
+    call = {"function": {"name": "paint", "arguments": {"red": "red"}}, "id": "abc123XYZ"}
+    site, turn = sites(family), {"role": "assistant", "content": "", "tool_calls": [call]}
+    text = site.backend.tokenizer.wrapped.apply_chat_template([turn], tokenize=False)
+    script = text.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")
+    paint = tool("paint", properties={"red": schema}, required=["red"])
+    settings = {"tools": [paint], "tool_choice": "required", "parallel_tool_calls": False}
+    (choice,) = ask(site, script, extra_body={"ban": ["red"]}, **settings)
+    assert gist(choice)[1] == [("paint", {"red": value})]
+
+
+@pytest.mark.parametrize(("schema", "value"), [(RED_OR_BLUE, "blue"), ({"const": "red"}, "red")])
+def test_the_same_holds_for_a_response_format(sites, schema, value):
+    wanted = {"type": "json_schema", "json_schema": {"name": "colour", "schema": schema}}
+    for tools in ([], [NOW]):
+        settings = {"tools": tools, "tool_choice": "none", "response_format": wanted}
+        (choice,) = ask(sites("tags"), '"red"', extra_body={"ban": ["red"]}, **settings)
+        assert json.loads(choice.message.content) == value
+
+
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_call_is_read_and_goes_back_as_the_model_wrote_it(sites, family):
     site = sites(family)
