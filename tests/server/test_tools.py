@@ -129,14 +129,27 @@ RED_OR_BLUE = {"oneOf": [{"const": "red"}, {"const": "blue"}]}
 def test_a_banned_value_is_written_only_if_no_other_is_allowed(sites, family, schema, value):
     if "pattern" in schema and family in ("xml", "quoted"):
         schema = {"type": "string", "enum": ["red", "blue"]}  # these enforce no pattern
+    parameters = {"properties": {"red": schema}, "required": ["red"]}
+    assert painted(sites(family), parameters) == {"red": value}
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_a_ban_steers_a_union_to_its_other_branch(sites, family):
+    branches = [{"properties": {"red": {"const": c}}, "required": ["red"]} for c in ("red", "blue")]
+    assert painted(sites(family), {"oneOf": branches}) == {"red": "blue"}
+
+
+def painted(site, parameters):
+    """The arguments of a model that wants to give the key red the value red, which is banned."""
     call = {"function": {"name": "paint", "arguments": {"red": "red"}}, "id": "abc123XYZ"}
-    site, turn = sites(family), {"role": "assistant", "content": "", "tool_calls": [call]}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
     text = site.backend.tokenizer.wrapped.apply_chat_template([turn], tokenize=False)
     script = text.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")
-    paint = tool("paint", properties={"red": schema}, required=["red"])
+    paint = tool("paint", **parameters)
     settings = {"tools": [paint], "tool_choice": "required", "parallel_tool_calls": False}
     (choice,) = ask(site, script, extra_body={"ban": ["red"]}, **settings)
-    assert gist(choice)[1] == [("paint", {"red": value})]
+    ((_, arguments),) = gist(choice)[1]
+    return arguments
 
 
 @pytest.mark.parametrize(("schema", "value"), [(RED_OR_BLUE, "blue"), ({"const": "red"}, "red")])

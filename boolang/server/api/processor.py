@@ -11,9 +11,10 @@ from ...bytecode.binding import SYSTEM
 from ...bytecode.conversation import BLANK
 from ...bytecode.program import Program
 from ...bytecode.request import Request
+from ...common.bans import matcher_for
 from ...common.display import listed
 from ...common.errors import BoolangWarning, OptionError, did_you_mean
-from ...common.grammar import grammar_of
+from ...common.grammar import check_without_model
 from ...common.options import Options, resolve_options
 from ...vm import VM, GenerationJob, engine_of
 from ..catalogue import Catalogue, ServedModel
@@ -84,9 +85,11 @@ class Processor:
             with blaming("tools"):
                 calling = self._tool_use.calling(body, options)
             if calling:
-                grammar_of(options)  # a bad schema for the answer is not the tools' fault
+                check_without_model(options)  # a bad ban or answer's schema is not the tools' fault
+                has_bans = options.ban or options.ban_regex
+                bans = matcher_for(options.ban, options.ban_regex) if has_bans else None
                 with blaming("tools"):
-                    grammar, forced, unenforced = calling.grammar()
+                    grammar, forced, unenforced = calling.grammar(bans)
                 tools = self._tool_use.for_template(body.functions, calling.syntax)
                 arguments = {**(options.template_args or {}), "tools": tools}
                 options = replace(options, template_args=arguments)

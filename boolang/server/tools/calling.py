@@ -4,8 +4,10 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
+from ...common.bans import Matcher
 from ...common.errors import BoolangWarning
 from ...common.grammar import forced_texts
 from ...vm import Piece
@@ -32,32 +34,37 @@ class Calling:
     passed_over: Sequence[BoolangWarning] = ()
     """What `enforceable` took out of the tools' parameters."""
 
-    def grammar(self) -> tuple[str, list[str], list[BoolangWarning]]:
+    def grammar(self, bans: Matcher | None = None) -> tuple[str, list[str], list[BoolangWarning]]:
         """The grammar, the names and markup that it forces, and what it does not enforce."""
         lark, syntax = Lark(self.syntax.tokens), self.syntax
-        grammar = self._grammar(lark)
+        grammar = self._grammar(lark, self.tools)
         keys = (text for tool in self.tools for text in forced_texts(tool.parameters))
         names = (tool.name for tool in self.tools)
         # Up to its arguments, a bare call could still be an answer.
         heads = (syntax.opening + t.name + syntax.after_name for t in self.tools if syntax.is_bare)
         forced = [*lark.texts, syntax.marker, *names, *heads, *keys]
+        # The runtime lets a key or a name through, and cannot tell one from a value with no quotes.
+        if bans and any(map(bans.bans_met_in, dict.fromkeys(forced))):
+            is_banned = cache(lambda text: bool(bans.find_all(text)))
+            tools = [tool._replace(is_banned=is_banned) for tool in self.tools]
+            grammar = self._grammar(Lark(syntax.tokens), tools)
         warnings = [*self.passed_over]
         if lark.ignored:
             message = "this model does not write arguments as JSON, so these are not enforced"
             warnings.append(BoolangWarning(f"{message}: {', '.join(sorted(lark.ignored))}"))
         return grammar, list(dict.fromkeys(forced)), warnings
 
-    def _grammar(self, lark: Lark) -> str:
+    def _grammar(self, lark: Lark, tools: Sequence[Tool]) -> str:
         syntax = self.syntax
         if self.answer_schema is not None:
             answer = lark.json(self.answer_schema)
         elif syntax.is_bare:
-            answer = lark.not_starting("|".join(map(self._bare_head, self.tools)))
+            answer = lark.not_starting("|".join(map(self._bare_head, tools)))
         else:
             answer = lark.without(syntax.marker)
         if self.mode == "none":
             return lark.finish(answer)
-        arguments = [(tool, syntax.notation.grammar(lark, tool)) for tool in self.tools]
+        arguments = [(tool, syntax.notation.grammar(lark, tool)) for tool in tools]
         after_name = lark.text(syntax.after_name)
         call = lark.rule(*(f"{quoted(tool.name)} {after_name} {rule}" for tool, rule in arguments))
         if syntax.is_bare:

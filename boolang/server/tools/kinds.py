@@ -1,6 +1,8 @@
 """An enforceable schema as a choice among kinds: flat schemas, each of one type."""
 
 import itertools
+import json
+from collections.abc import Callable
 from typing import Any
 
 from ..limits import check
@@ -25,7 +27,9 @@ _FOR_OTHER_KEYS = {"additionalProperties", "patternProperties"}
 class Kinds:
     """Those of the parts of one tool's parameters."""
 
-    def __init__(self, parameters: Schema) -> None:
+    def __init__(self, parameters: Schema, is_banned: Callable[[str], bool] | None = None) -> None:
+        """A listed value that `is_banned` is left out, wherever the schema allows another."""
+        self._is_banned = is_banned
         self._root = {key: value for key, value in parameters.items() if key != "$defs"}
         self.definitions: dict[str, Schema] = parameters.get("$defs", {})
         self._referred: dict[str, list[Kind]] = {}
@@ -39,7 +43,29 @@ class Kinds:
         ]
 
     def of(self, schema: Schema) -> list[Kind]:
+        kinds = self._all_of(schema)
+        if self._is_banned is None:
+            return kinds
+        allowed = [kind for kind in self._unbanned(kinds) if not self._needs_banned(kind)]
+        return allowed or self._unbanned(kinds) or kinds
+
+    def _all_of(self, schema: Schema) -> list[Kind]:
         return [kind for flat in self._flattened(schema) for kind in _of_one_type(flat)]
+
+    def _unbanned(self, kinds: list[Kind]) -> list[Kind]:
+        def is_kept(value: Any) -> bool:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            return not (self._is_banned and self._is_banned(text))
+
+        narrowed = (
+            k | {"enum": [*filter(is_kept, k["enum"])]} if "enum" in k else k for k in kinds
+        )
+        return [kind for kind in narrowed if kind.get("enum") != []]
+
+    def _needs_banned(self, kind: Kind) -> bool:
+        """As a branch of a union does, if the key that tells it apart has a banned value."""
+        needed = (kind.get("properties", {}).get(key, True) for key in kind.get("required", ()))
+        return not all(self._unbanned(self._all_of(schema)) for schema in needed)
 
     def _flattened(self, schema: Schema) -> list[Kind]:
         if isinstance(schema, bool):

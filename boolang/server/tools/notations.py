@@ -30,12 +30,14 @@ class Tool(NamedTuple):
     name: str
     parameters: Schema
     """As `enforceable` gives it."""
+    is_banned: Callable[[str], bool] | None = None
+    """Tells the values that its grammar should go without."""
 
 
 @dataclass(frozen=True)
 class JsonNotation:
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        values = _JsonValues(lark, Kinds(tool.parameters))
+        values = _JsonValues(lark, Kinds(tool.parameters, tool.is_banned))
         return values.any_of(values.kinds.arguments)
 
     def read(self, text: str, start: int, tool: Tool) -> tuple[str, int]:
@@ -58,7 +60,7 @@ class TaggedNotation:
     """Whether a string may be wrapped as in XML, as MiniCPM5's are."""
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        values = _JsonValues(lark, Kinds(tool.parameters))
+        values = _JsonValues(lark, Kinds(tool.parameters, tool.is_banned))
         marks = Marks(*map(lark.text, (self.first, self.next, self.last, self.empty)))
 
         def member(key: str, schema: Schema) -> str:
@@ -122,7 +124,7 @@ class QuotedNotation:
     quote: str
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        values = _QuotedValues(lark, Kinds(tool.parameters), self.quote)
+        values = _QuotedValues(lark, Kinds(tool.parameters, tool.is_banned), self.quote)
         return values.any_of(values.kinds.arguments)
 
     def read(self, text: str, start: int, tool: Tool) -> tuple[str, int]:
