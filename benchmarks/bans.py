@@ -81,7 +81,7 @@ def main(
     torch.set_num_threads(1)
     bans: dict[str, Any] = {"ban": read_bans(phrases), "ban_regex": read_ban_regexes(regexes)}
     matcher = Matcher(bans["ban"], bans["ban_regex"])
-    ways = {"unbanned": {}, "refusing": bans, "backtrack": bans | {"backtrack": True}}
+    ways = {"unbanned": {}, "refusing": bans | {"backtrack": False}, "backtrack": bans}
     backend = boolang.TransformersBackend.from_pretrained(model, device="cpu", dtype=dtype)
     vms = {name: boolang.VM(backend) for name in ways}  # streams of one VM would share passes
     program, rows = boolang.compile(STORY), []

@@ -123,9 +123,15 @@ class VM:
     ) -> list[Completion]:
         """Continue the program `n` times."""
         common = {"n": n, "max_tokens": max_tokens, "greedy": greedy, "seed": seed, "stop": stop}
-        more: dict[str, Any] = {"messages": messages, "logits_processors": logits_processors}
-        job = self.prepare(program, params, **more, **common, **options)
-        return self._finish(_warned(job)).completions
+        request = Request.of(
+            program,
+            params,
+            messages,
+            common | options,
+            self._engine.defaults,
+            logits_processors=logits_processors,
+        )
+        return self._finish(_warned(self._engine.generation(request))).completions
 
     def stream(
         self, program: Program, params: Params | None = None, **options: Any

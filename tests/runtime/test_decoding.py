@@ -92,7 +92,7 @@ def test_that_spelling_stops_as_plain_text_too():
     ],
 )
 def test_bans_work_on_text_across_tokens(text, ban, kept):
-    written = scripted_vm(text).generate(EMPTY, greedy=True, ban=[ban])[0].text
+    written = scripted_vm(text).generate(EMPTY, greedy=True, backtrack=False, ban=[ban])[0].text
     assert written.startswith(kept) and written.startswith(text) == (kept == text)
 
 

@@ -23,6 +23,7 @@ _SAMPLING_KEYS = {
     "top_k": ("top_k", int),
     "top_p": ("top_p", float),
     "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
 }
 _CACHE_SHARE = 0.25  # of the memory budget, at most, for prefixes kept between calls
 
