@@ -13,7 +13,7 @@ from tqdm import tqdm
 import boolang
 from boolang.common.options import DEFAULT_MODEL
 from boolang.experiments import lambada, lambada_data
-from boolang.experiments.statistics import wilson_interval
+from boolang.scoring.statistics import wilson_interval
 
 from .timing import endless_vm, forget, in_turn, print_ratio, seconds
 

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from .backends.hf.backend import TransformersBackend
     from .backends.tokenizer import Tokenizer
     from .baking import bake
-    from .batching import batch
     from .explanation import Explanation
     from .masked import MaskedModel, fill, rewrite, senses
+    from .runs import batch
     from .runtime.generation import Completion, Piece
     from .tuning import habits, tune
     from .vm import VM, Scheduler
@@ -54,7 +54,7 @@ _LAZY = {
     "TransformersBackend": ".backends.hf.backend",
     "VM": ".vm",
     "bake": ".baking",
-    "batch": ".batching",
+    "batch": ".runs",
     "fill": ".masked",
     "habits": ".tuning",
     "rewrite": ".masked",

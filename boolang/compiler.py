@@ -78,7 +78,7 @@ def compile_source(
         hint = f"write {{TEXT}}&{judge}, with no other operator on the judge's side"
         raise CompileError("a judge can only be the right side of &", _place(judge, tree), hint)
     header = replace(header, dialect=None if dialect == DEFAULT_DIALECT else dialect)
-    plain = None if header.tuned is None else _tidy(_ungrouped(tree), "the plain prompt", tree)
+    plain = _tidy(_ungrouped(tree), "the plain prompt", tree) if header.is_suggested else None
     program = Program(loads, tuple(code.combines), header, source.text, plain)
     return Compiled(program, find_slips(tree))
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import boolang
 
+from . import graders
 from .models import GPT2, SMOL, tiny_folder, toy_backend
 
 settings.register_profile(
@@ -50,6 +51,11 @@ def toy():
 def tiny(tmp_path_factory):
     """The folder of a tiny random GPT-2 with a chat template, for `--model`."""
     return str(tiny_folder(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def toy_graders(monkeypatch):
+    graders.stand_in(monkeypatch)
 
 
 @pytest.fixture

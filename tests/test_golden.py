@@ -31,7 +31,7 @@ def test_a_finished_batch_is_exported(cli, tmp_path):
     out, export = shutil.copy(golden, tmp_path), tmp_path / "export.csv"
     flags = ["-o", out, "--max-tokens", 3, "--export", export]
     result = cli("batch", "-e", r"A \(animal){~ with legs} is", table, *flags)
-    assert result.exit_code == 0, result.stderr
+    assert "1 of 3 rows failed" in result.stderr
     assert "no value for animal" in export.read_text(encoding="utf-8")
     assert (tmp_path / golden.name).read_bytes() == golden.read_bytes()
 

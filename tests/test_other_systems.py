@@ -1,6 +1,5 @@
 """Windows and macOS, where a mock can stand for what they do differently."""
 
-import errno
 import io
 import os
 import signal
@@ -17,10 +16,9 @@ import pytest
 import torch
 
 import boolang
-from boolang import BoolangError, BoolangWarning, ModelError
+from boolang import BoolangError, ModelError
 from boolang.backends import memory
 from boolang.backends.gguf.hub import is_hub_name
-from boolang.batching import results
 from boolang.cli import chat, inputs, main, serve, windows
 from boolang.common import files
 
@@ -101,36 +99,6 @@ def test_a_typed_chat_into_a_file_needs_no_console(cli, tiny, monkeypatch):
     result = cli("chat", "-m", tiny, "--max-tokens", 1, "--json")
     assert "/exit leaves" in result.stderr
     assert '"turn": 1' in result.stdout
-
-
-def opened(path):
-    return results.open_results(path, 1, {}, 0, keeps_seed=True, overwrite=False)
-
-
-def test_an_empty_output_is_closed_before_it_is_deleted(tmp_path, monkeypatch):
-    locking, unlink = mock.Mock(), Path.unlink
-
-    def unlink_if_closed(path):
-        if not job._stream.closed:
-            raise PermissionError
-        unlink(path)
-
-    monkeypatch.setattr(results, "sys", _Windows())
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK=2))
-    monkeypatch.setattr(Path, "unlink", unlink_if_closed)
-    with opened(tmp_path / "out") as job:
-        locking.side_effect = PermissionError
-        with pytest.raises(BoolangError, match="another job"), opened(tmp_path / "out"):
-            pass
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_drive_with_no_locks_gets_a_warning(tmp_path, monkeypatch):
-    refusal = OSError(errno.ENOTSUP, "Not supported")
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", mock.Mock(side_effect=refusal))
-    with pytest.warns(BoolangWarning, match="cannot lock"), opened(tmp_path / "out") as job:
-        job.append({"row": 0})
-    assert (tmp_path / "out").read_text().startswith('{"row": 0')
 
 
 def test_a_file_that_another_program_has_open_is_kept(tmp_path, monkeypatch):

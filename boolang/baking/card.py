@@ -28,8 +28,10 @@ _MOST_LISTED = 12
 
 def description(plan: BakePlan, columns: Collection[str], base: str) -> dict[str, Any]:
     """The manifest's entries that say how the adapter was made, and how to use it."""
-    program, formats = plan.teacher.program, plan.prompt.header.options
-    fixed = {name: value for name, value in plan.teacher.defaults.items() if name not in columns}
+    program, formats = plan.teacher.program, plan.student.program.header.options
+    fixed = {
+        name: value for name, value in plan.teacher.reader.defaults.items() if name not in columns
+    }
     return {
         "base_model": base,
         "program": (program.source or program.disassemble()).rstrip("\n"),
@@ -40,7 +42,8 @@ def description(plan: BakePlan, columns: Collection[str], base: str) -> dict[str
         "start_token": formats.get("start_token"),
         "sampler": plan.sampler,
         "training": asdict(plan.training) | {"alpha": plan.training.alpha},
-        "habit": {name: getattr(plan.habit, name) for name in ("phrases", "regexes", "column")},
+        "habit": {name: getattr(plan.goal.words, name) for name in ("phrases", "regexes", "column")}
+        | ({"sentences": plan.goal.habits} if plan.goal.habits else {}),
     }
 
 
@@ -49,7 +52,11 @@ def card(entries: Mapping[str, Any], baking: Baking, folder: Path, has_gguf: boo
     name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()).strip("-") or "baked"
     hub_name = "" if os.path.isabs(base) else f"base_model: {json.dumps(base)}\n"
     headings, rows = baking.table()
-    habit = [*entries["habit"]["phrases"], *entries["habit"]["regexes"]]
+    habit = [
+        each
+        for kind in ("sentences", "phrases", "regexes")
+        for each in entries["habit"].get(kind, ())
+    ]
     settings = {**entries["params"], **{flag_name(k): v for k, v in entries["options"].items()}}
     sections = [
         f"---\n{hub_name}library_name: peft\npipeline_tag: text-generation\n"

@@ -2,17 +2,17 @@
 
 import json
 import shutil
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..common.display import listed
-from ..common.errors import BoolangError, require
+from ..common.errors import BoolangError, OptionError
 from ..common.files import opening, write_file, writing
+from ..runs.file import locked
 
-VERSION = 1
+VERSION = 2
 
 MANIFEST, CARD, MODELFILE = "bake.json", "README.md", "Modelfile"
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -22,14 +22,22 @@ WORK = "unfinished"  # it holds rows, as tokens and as replies, so it goes when 
 
 _LOCK = ".bake.lock"
 _ELSEWHERE = "name another folder, or delete this one"
-_PARTS = {"settings": "choice of settings", "training": "rank, epochs or learning rate"}
+_PARTS = {
+    "settings": "choice of settings",
+    "models": "model",
+    "training": "rank, epochs or learning rate",
+}
+
+
+class TooFewReplies(OptionError):
+    """The bake cannot go on."""
 
 
 class Folder:
-    """Making one changes nothing, and refuses a folder that holds anything but this same bake."""
+    """Making one changes nothing, and refuses a folder that holds anything but a bake."""
 
-    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
-        self.path, self.work, self._job = path, path / WORK, dict(job)
+    def __init__(self, path: Path) -> None:
+        self.path, self.work = path, path / WORK
         if not path.exists() and not path.absolute().parent.is_dir():
             raise BoolangError(f"cannot write {path}: there is no folder {path.parent}")
         self.manifest = self._read()
@@ -49,46 +57,46 @@ class Folder:
             return {}
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            version, job = manifest["version"], dict(manifest["job"])
+            version, _ = manifest["version"], dict(manifest["job"])
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             message = f"{path} holds other files, and is not the output of a bake"
             raise BoolangError(message, hint="name a new or empty folder") from None
-        if version != VERSION:
+        if version not in (1, VERSION):
             message = f"{path} has format version {version!r:.20}, not {VERSION}"
             raise BoolangError(message, hint=f"upgrade boolang, {_ELSEWHERE}")
-        if changed := [part for part in self._job if job.get(part) != self._job[part]]:
-            parts = listed(_PARTS.get(part, part) for part in changed)
-            message = f"{path} holds another bake, with a different {parts}"
-            raise BoolangError(message, hint=_ELSEWHERE)
         return manifest
 
+    def refuse(self, changed: Sequence[str]) -> None:
+        """If any part of the job is not that of the bake in the folder."""
+        if changed:
+            parts = listed(dict.fromkeys(_PARTS.get(part, part) for part in changed))
+            message = f"{self.path} holds another bake, with a different {parts}"
+            raise BoolangError(message, hint=_ELSEWHERE)
+
+    def check(self, job: Mapping[str, Any]) -> None:
+        ours = self.manifest.get("job", job)
+        self.refuse([part for part in {**job, **ours} if job.get(part) != ours.get(part)])
+
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        filelock = require("filelock", "bake")
+    def claimed(self, job: Mapping[str, Any]) -> Iterator[None]:
         with opening(self.path):
             self.path.mkdir(exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK, timeout=0)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                message = f"another job is writing {self.path}"
-                raise BoolangError(message, hint="wait for it, or stop it") from None
-        try:
+        with locked(self.path / _LOCK, self.path):
             self.manifest = self._read()  # another job may have come and gone
+            self.check(job)
             if not self.manifest:
-                self.update()
+                self.update(version=VERSION, job=job)
             with opening(self.work):
                 self.work.mkdir(exist_ok=True)
-            yield
-        finally:
-            if sys.platform == "win32":  # it deletes no open file, ours or another job's
-                lock.release()
-            with suppress(OSError):
-                (self.path / _LOCK).unlink()
-            lock.release()
+            try:
+                yield
+            except TooFewReplies:  # so that a mended command may use the folder
+                self.clear_work()
+                (self.path / MANIFEST).unlink()
+                raise
 
     def update(self, **entries: Any) -> None:
-        self.manifest = {"version": VERSION, "job": self._job} | self.manifest | entries
+        self.manifest = self.manifest | entries
         text = json.dumps(self.manifest, indent=2, ensure_ascii=False)
         write_file(self.path / MANIFEST, text + "\n")
 
@@ -110,9 +118,3 @@ class Folder:
     def clear_work(self) -> None:
         with writing(self.work):
             shutil.rmtree(self.work)
-
-    def abandon(self) -> None:
-        """For a bake that cannot go on, so that a mended command may use the folder."""
-        if not self.is_finished:
-            self.clear_work()
-            (self.path / MANIFEST).unlink()

@@ -2,28 +2,30 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from ..batching.plan import BatchPlan
 from ..bytecode.binding import Params
 from ..bytecode.instructions import split_directives
 from ..bytecode.program import Program, check_program
 from ..common.display import brief, listed
-from ..common.errors import BoolangWarning, OptionError
+from ..common.errors import OptionError
 from ..common.header import Header
-from ..common.options import Options, flag_name, resolve_options
-from ..common.terms import Param, Role
-from ..tuning.replies import Habit
+from ..common.options import Options, flag_name
+from ..runs.candidate import Candidate
+from ..runs.inputs import Inputs, Reading, warn
+from ..runs.runner import settled
+from ..scoring.goal import Goal
+from ..scoring.words import Words
 
 SAMPLER_OPTIONS = ("max_tokens", "greedy", "temperature", "top_k", "top_p", "min_p", "stop")
 """What any engine's sampler does. The effect of every other option goes into the adapter."""
 
 MAX_RANK = 512  # the most that vLLM loads
 
-_FORMAT_OPTIONS = ("chat", "template_args", "start_token")
-_ONLY_A_SYSTEM_MESSAGE = Program(((Role("system"),),), ())
+FORMAT_OPTIONS = ("chat", "template_args", "start_token")
+_TARGET_TOKENS = 32  # of each distribution; the rest are learnt as one sum
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class BakePlan:
         prompt: Program | None,
         params: Params | None,
         options: Mapping[str, Any],
-        habit: Habit,
+        reading: Reading,
+        goal: Goal,
         training: Training,
-        column: Mapping[str, str] | None = None,
     ) -> None:
         check_program(program)
         if program.header.labels:
@@ -69,88 +71,86 @@ class BakePlan:
             raise OptionError("this program scores labels, and writes no reply to learn", hint=hint)
         if prompt is not None:
             check_program(prompt)
-        params = dict(params or {})
-        settings = resolve_options(program.header.options, options)
+        params, reading = dict(params or {}), reading._replace(words=goal.words.column)
+        only_students = set(prompt.parameters if prompt else ()) - set(program.parameters)
+        shared = {name: value for name, value in params.items() if name not in only_students}
+        teacher = Candidate.of(program, shared, options, reading, "steered")
+        self.teacher, settings = replace(teacher, targets=_TARGET_TOKENS), teacher.settings
         if not settings.max_tokens:
             raise OptionError("max-tokens is 0, so there would be no reply to learn from")
-        self.training, self.seed = training, settings.seed or 0
-        self.habit = habit or Habit(settings.ban, settings.ban_regex)
-        """What the verdict counts. Unless the caller says, it is what the program bans."""
+        self.student = _student(teacher, prompt, params)
+        """One variant, with nothing that steers. `settle` gives it the teacher's sampler."""
+        self.training, self.seed, self.settings = training, settings.seed or 0, settings
+        self.goal = goal.after(program) or Goal(Words(settings.ban, settings.ban_regex))
+        """What the verdict looks for. Unless it is named or saved, it is what the program bans."""
 
-        self.prompt = _student(program, prompt, settings)
-        """The student's: one variant, with nothing in its header that steers."""
-        own = {name: value for name, value in params.items() if name in self.prompt.parameters}
-        shared = {k: v for k, v in params.items() if k in program.parameters or k not in own}
-        self.teacher = BatchPlan(program, shared, {**options, "seed": self.seed}, column=column)
-        try:
-            # An empty prompt takes a row's message as one that is only a system message does.
-            reader = self.prompt if self.prompt.loads[0] else _ONLY_A_SYSTEM_MESSAGE
-            readable = BatchPlan(reader, own, {}).wanted
-            renamed = {
-                name: each for name, each in self.teacher.renamed.items() if name in readable
-            }
-            self.student = BatchPlan(reader, own, {}, column=renamed)
-        except OptionError as error:
-            raise OptionError(
-                f"in the student's prompt, {error.message}", hint=error.hint
-            ) from None
-        if prompt is not None and (unused := prompt.header.options.keys() - set(_FORMAT_OPTIONS)):
-            message = f"the prompt's header sets {listed(map(flag_name, sorted(unused)))} in vain"
-            self.teacher.warn(BoolangWarning(message, hint="the program's options are used"))
+    def settle(self, defaults: Mapping[str, Any]) -> None:
+        """Once the options below the header are known."""
+        self.settings = settled(self.teacher, defaults)
+        # A penalty is in the teacher's distributions, so a model's own must not apply again.
+        others = {"n": self.settings.n, "repetition_penalty": 1.0}
+        self.student = self.student.with_options(**self.sampler, **others)
 
-        words = [self.habit.column] if self.habit.column else []
-        self.wanted = list(dict.fromkeys([*self.teacher.wanted, *self.student.wanted, *words]))
-        self.required = list(
-            dict.fromkeys([*self.teacher.required, *self.student.required, *words])
-        )
+    def columns(self) -> tuple[list[str], list[str]]:
+        """Those that a table may have, and those that it must."""
+        teacher, student = self.teacher.reader, self.student.reader
+        return [*teacher.wanted, *student.wanted], [*teacher.required, *student.required]
 
     @property
     def sampler(self) -> dict[str, Any]:
-        return {name: getattr(self.teacher.settings, name) for name in SAMPLER_OPTIONS}
+        return {name: getattr(self.settings, name) for name in SAMPLER_OPTIONS}
 
     @property
     def baked_options(self) -> dict[str, Any]:
         """The options, not at their defaults, that shaped the teacher's replies."""
-        usual, others = asdict(Options()), (*SAMPLER_OPTIONS, *_FORMAT_OPTIONS, "seed", "speculate")
-        settings = asdict(self.teacher.settings).items()
+        usual, others = asdict(Options()), (*SAMPLER_OPTIONS, *FORMAT_OPTIONS, "seed", "speculate")
+        settings = asdict(self.settings).items()
         return {name: v for name, v in settings if v != usual[name] and name not in others}
 
     def messages(self, columns: Collection[str]) -> list[dict[str, Any]]:
         """The student's prompt. `\\(name)` stands where one of these columns fills it."""
-        fixed = {name: v for name, v in self.student.defaults.items() if name not in columns}
+        student, system = self.student, self.student.reading.system
+        fixed = {name: v for name, v in student.reader.defaults.items() if name not in columns}
+        holes = {name: f"\\({name})" for name in student.program.parameters if name not in fixed}
+        values, said = fixed | holes, None
+        if system is not None:
+            values.pop("system", None)
+            said = [{"role": "system", "content": system}]
         messages: list[dict[str, Any]] = []
-        for part in self.prompt.loads[0]:
-            if isinstance(part, Role):
-                messages.append({"role": part.name, "content": "", "varies": False})
-                continue
-            if not messages:
-                role = "user" if self.student.settings.chat else None
-                messages.append({"role": role, "content": "", "varies": False})
-            if isinstance(part, Param):
-                messages[-1]["content"] += fixed.get(part.name, f"\\({part.name})")
-                messages[-1]["varies"] |= part.name not in fixed
-            else:
-                messages[-1]["content"] += str(part)
-        return messages
+        for message in student.prompt(Inputs(values, said)):
+            role = message.role or ("user" if student.settings.chat else None)
+            if role == "system" and messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += f"\n\n{message.text}"
+            elif message.text:
+                messages.append({"role": role, "content": message.text})
+        return [
+            each | {"varies": any(hole in each["content"] for hole in holes.values())}
+            for each in messages
+        ]
 
 
-def _student(program: Program, prompt: Program | None, settings: Options) -> Program:
+def _student(teacher: Candidate, prompt: Program | None, params: Params) -> Candidate:
     if prompt is not None and len(prompt.loads) > 1:
         message = f"the student's prompt has {len(prompt.loads)} variants, and an engine runs one"
         raise OptionError(message, hint="take its operators out, or escape them")
-    directives, load = split_directives((prompt or program).first_variant().loads[0])
+    directives, load = split_directives((prompt or teacher.program).plain().loads[0])
     if directives:
         raise OptionError(
             "the student's prompt has a directive, which no other engine can follow",
             hint="give a prompt without one: --prompt FILE, or prompt= in Python",
         )
-    options = {name: getattr(settings, name) for name in (*SAMPLER_OPTIONS, *_FORMAT_OPTIONS, "n")}
-    params = dict(program.header.params)
+    options = {name: getattr(teacher.settings, name) for name in FORMAT_OPTIONS}
+    defaults = dict(teacher.program.header.params)
     if prompt is not None:
-        options |= {k: v for k, v in prompt.header.options.items() if k in _FORMAT_OPTIONS}
-        params |= prompt.header.params
+        own = prompt.header.options
+        if unused := own.keys() - set(FORMAT_OPTIONS):
+            names = listed(map(flag_name, sorted(unused)))
+            warn(f"the prompt's header sets {names} in vain", "the program's options are used")
         # A prompt with no roles, for a program that has them, is the user's message.
-        is_chat = any(isinstance(part, Role) for each in program.loads for part in each)
-        options["chat"] |= is_chat and "chat" not in prompt.header.options
-    options = {name: value for name, value in options.items() if value not in (None, ())}
-    return Program((load,), (), Header(options=options, params=params))
+        options["chat"] = teacher.is_chat
+        options |= {name: value for name, value in own.items() if name in FORMAT_OPTIONS}
+        defaults |= prompt.header.params
+    options = {name: value for name, value in options.items() if value is not None}
+    program = Program((load,), (), Header(options=options, params=defaults))
+    own_params = {name: value for name, value in params.items() if name in program.parameters}
+    return Candidate("plain", program, {}, own_params, teacher.reading)

@@ -1,7 +1,10 @@
 """The student: the base model as transformers loads it, with a LoRA adapter from PEFT."""
 
+import os
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from ..common.errors import ModelError, require
+from ..common.files import writing
+from ..tables.stored import CARRIES_ON
 from ..vm import VM, choose_device, explained_memory, free_bytes, half_dtype
 from .passes import pass_tokens
 from .plan import Training
@@ -102,14 +107,17 @@ class Student:
         config = model.peft_config["default"]
         config.base_model_name_or_path = self.name
         config.target_modules = sorted(config.target_modules)
-        model.save_pretrained(folder, save_embedding_layers=False)
+        with _saving(folder):
+            model.save_pretrained(folder, save_embedding_layers=False)
 
     def merge(self, adapter: Path, folder: Path) -> None:
         """It stays in the type of training, as a narrower one would round off the change."""
         peft = require("peft", "bake")
         model = peft.PeftModel.from_pretrained(self._base(), adapter, torch_device="cpu")
-        model.merge_and_unload().save_pretrained(folder)
-        self.tokenizer().save_pretrained(folder)
+        merged, tokenizer = model.merge_and_unload(), self.tokenizer()
+        with _saving(folder):
+            merged.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
 
     def tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._trusts_code)
@@ -142,3 +150,16 @@ class Student:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return peft.get_peft_model(model, config)
+
+
+@contextmanager
+def _saving(folder: Path) -> Iterator[None]:
+    """safetensors and tokenizers write in Rust, and give the system's error only as text."""
+    with writing(folder, CARRIES_ON):
+        try:
+            yield
+        except Exception as error:
+            if found := re.search(r"os error (\d+)|code: (\d+)", str(error)):
+                number = int(found[1] or found[2])
+                raise OSError(number, os.strerror(number)) from error
+            raise

@@ -9,10 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from transformers import get_linear_schedule_with_warmup
 
-from ..batching.runner import Record
 from ..common.errors import ModelError
 from ..common.files import replacing_bytes
+from ..runs.replies import Record
 from .passes import Example, in_passes, losses
 from .plan import Training
 
@@ -57,6 +58,10 @@ class Trainer:
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(self._weights.values(), weight_decay=0, fused=True)
         self.steps, self.done = sum(1 for _ in self._batches()), 0
+        # It is 0 at both ends, so the steps lie between them.
+        warm_up = max(1, round(_WARM_UP_SHARE * self.steps))
+        schedule = get_linear_schedule_with_warmup(self._optimizer, warm_up, self.steps + 1)
+        (self._schedule,) = schedule.lr_lambdas
         if checkpoint.exists():
             state = torch.load(checkpoint, map_location="cpu", weights_only=True)
             model.load_state_dict(state["weights"], strict=False)
@@ -101,10 +106,8 @@ class Trainer:
         if not norm.isfinite():
             hint = "bake into a new folder with a lower --learning-rate, or --dtype float32"
             raise ModelError(f"training diverged at step {self.done + 1}", hint=hint)
-        rising = (self.done + 1) / max(1, _WARM_UP_SHARE * self.steps)
-        falling = (self.steps - self.done) / max(1, (1 - _WARM_UP_SHARE) * self.steps)
         for settings in self._optimizer.param_groups:
-            settings["lr"] = self._training.learning_rate * min(rising, falling, 1)
+            settings["lr"] = self._training.learning_rate * self._schedule(self.done + 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return divergence

@@ -1,14 +1,13 @@
 """Plain, steered and baked on the held-out rows, and what that says of the adapter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-from ..batching.runner import Record
-from ..experiments.statistics import SIGNIFICANCE, paired_test
-from ..tuning.replies import Habit, fault
-from .rows import Row
+from ..runs.replies import Record
+from ..scoring.comparison import Comparison, cell
+from ..scoring.statistics import SIGNIFICANCE
 
 SIDES = ("plain", "steered", "baked")
 
@@ -25,10 +24,18 @@ class Side:
     """The share of replies that show the habit, if one was named."""
     sound: float
     """The share that are not empty, cut off or looping."""
-    cost: float
+    cost: float | None
     """Nats a token, under the base model with the student's prompt."""
     divergence: float
     """KL from the program, in nats a token of the program's replies."""
+    accuracy: float | None = None
+    """With a habit: the share that are free of it, sound, and still answer their message."""
+    answering: float | None = None
+
+    @property
+    def good(self) -> float | None:
+        """A folder of version 1 has only the share with the habit."""
+        return 1 - self.habit if self.accuracy is None and self.habit is not None else self.accuracy
 
 
 @dataclass(frozen=True)
@@ -42,17 +49,46 @@ class Baking:
     steered: Side
     baked: Side
     p: float | None
-    """Of the difference in the habit between plain and baked."""
+    """Of the difference in accuracy between plain and baked."""
     examples: list[Record] = field(default_factory=list, repr=False)
     """A few rows with their three replies. The folder does not keep them."""
+    comparison: Comparison | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(
+        cls, comparison: Comparison, divergences: Mapping[str, float], samples: int, trained: int
+    ) -> "Baking":
+        sides, plain = {}, comparison.figures["plain"]
+        has_habit = plain.has_words is not None or bool(plain.habits)
+        for name in SIDES:
+            figures, outcomes = comparison.figures[name], comparison.outcomes[name].values()
+            shown = (max(o.get("has_words", 0), *o.get("habits", {}).values(), 0) for o in outcomes)
+            sides[name] = Side(
+                fmean(shown) if has_habit else None,
+                figures.sound or 0.0,
+                figures.cost,
+                divergences.get(name, 0.0),
+                figures.accuracy if has_habit else None,
+                figures.answering,
+            )
+        # The first rows that had the habit, whether or not the adapter cured them.
+        shown_rows = dict.fromkeys([*comparison.telling_rows("baked"), *comparison.rows])
+        examples = [
+            {"row": row, "input": comparison.question(row)}
+            | {name: comparison.outcomes[name][row]["answer"] for name in SIDES}
+            for row in list(shown_rows)[:_EXAMPLES]
+        ]
+        rows, p = len(comparison.rows), comparison.gain("baked").p if has_habit else None
+        more: dict[str, Any] = {"p": p, "examples": examples, "comparison": comparison, **sides}
+        return cls(rows, rows * samples, trained, **more)
 
     @property
     def kept(self) -> float | None:
         """The share of the program's effect on the habit that the adapter has too."""
-        plain, steered, baked = self.plain.habit, self.steered.habit, self.baked.habit
-        if plain is None or steered is None or baked is None or plain <= steered:
+        plain, steered, baked = self.plain.good, self.steered.good, self.baked.good
+        if plain is None or steered is None or baked is None or steered <= plain:
             return None
-        return (plain - baked) / (plain - steered)
+        return (baked - plain) / (steered - plain)
 
     @property
     def learnt(self) -> float | None:
@@ -76,7 +112,11 @@ class Baking:
         sentences = [f"The adapter {'learnt little: it ' * is_little}{text}."]
         if is_little:
             sentences.append("Try more rows or epochs, or serve the program.")
-        if kept is None and self.plain.habit is not None:
+        if self.plain.habit == 0 and self.plain.accuracy is not None:
+            sentences.append(
+                "No plain reply to these rows has the habit, so they cannot show it go."
+            )
+        elif kept is None and self.plain.habit is not None:
             sentences.append("The program itself does not lessen the habit on these rows.")
         if self.baked.sound < min(self.plain.sound, self.steered.sound) - _MORE_UNSOUND:
             unsound = f"{1 - self.baked.sound:.0%} of its replies are empty, cut off or looping"
@@ -85,7 +125,10 @@ class Baking:
 
     def figures(self) -> dict[str, Any]:
         """As the folder keeps it."""
-        stored = {name: value for name, value in asdict(self).items() if name != "examples"}
+        stored = {name: getattr(self, name) for name in ("rows", "replies", "training_rows", "p")}
+        for name in SIDES:
+            side = asdict(getattr(self, name)).items()
+            stored[name] = {key: v for key, v in side if v is not None or key in ("habit", "cost")}
         return stored | {"kept": self.kept, "learnt": self.learnt, "verdict": self.verdict}
 
     @classmethod
@@ -95,55 +138,20 @@ class Baking:
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows, for people."""
-        has_habit = self.plain.habit is not None
-        rows = []
-        for name in SIDES:
-            side = getattr(self, name)
-            habit = [f"{side.habit:.1%}"] if has_habit else []
-            figures = [f"{side.sound:.1%}", f"{side.cost:.2f}", f"{side.divergence:.3f}"]
-            rows.append([name, *habit, *figures])
-        return ["", *["habit"] * has_habit, "sound", "cost", "KL from steered"], rows
-
-
-def judge(
-    rows: Sequence[Row],
-    replies: Mapping[str, Mapping[int, Sequence[Record]]],
-    divergences: Mapping[str, float],
-    habit: Habit,
-    training_rows: int,
-) -> Baking:
-    """`replies` has, for each side and row, the replies with their `text`, `tokens` and `cost`."""
-    sides, shown = {}, {}
-    for name in SIDES:
-        groups = [replies[name][row.number] for row in rows]
-        shown[name] = [
-            fmean(bool(habit.with_words(row.words).matches(reply["text"])) for reply in group)
-            for row, group in zip(rows, groups, strict=True)
+        columns = {
+            "good": ("accuracy", ".1%"),
+            "habit": ("habit", ".1%"),
+            "answers": ("answering", ".1%"),
+            "sound": ("sound", ".1%"),
+            "cost": ("cost", ".2f"),
+            "KL from steered": ("divergence", ".3f"),
+        }
+        columns = {k: v for k, v in columns.items() if getattr(self.plain, v[0]) is not None}
+        rows = [
+            [
+                name,
+                *(cell(getattr(getattr(self, name), key), form) for key, form in columns.values()),
+            ]
+            for name in SIDES
         ]
-        sound = fmean(
-            not fault(reply["text"], len(reply["tokens"]), len(plain["tokens"]))
-            for row, group in zip(rows, groups, strict=True)
-            for reply, plain in zip(group, replies["plain"][row.number], strict=True)
-        )
-        cost = fmean(reply["cost"] for group in groups for reply in group)
-        share = fmean(shown[name]) if habit else None
-        sides[name] = Side(share, sound, cost, divergences.get(name, 0.0))
-    gains = [plain - baked for plain, baked in zip(shown["plain"], shown["baked"], strict=True)]
-
-    # The first rows that had the habit, whether or not the adapter cured them.
-    order = sorted(range(len(rows)), key=lambda index: not shown["plain"][index])
-    examples = [
-        {"row": row.number, "input": _input(row)}
-        | {name: replies[name][row.number][0]["text"] for name in SIDES}
-        for row in (rows[index] for index in order[:_EXAMPLES])
-    ]
-    count = sum(len(replies["baked"][row.number]) for row in rows)
-    p = paired_test(gains).p if habit else None
-    return Baking(len(rows), count, training_rows, p=p, examples=examples, **sides)
-
-
-def _input(row: Row) -> str:
-    filling = row.teacher
-    if filling.messages:
-        return filling.messages[-1]["content"]
-    return ", ".join(value for name, value in filling.params.items() if name in filling.own)
+        return ["", *columns], rows

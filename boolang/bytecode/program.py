@@ -78,7 +78,7 @@ class Program:
     @property
     def steering_options(self) -> tuple[str, ...]:
         """The options that the plain prompt goes without, whoever gives them."""
-        return () if self.header.tuned is None else (*BANS, "backtrack", "cutoff")
+        return (*BANS, "backtrack", "cutoff") if self.header.is_suggested else ()
 
     def _alone(self, load: Load, header: Header) -> "Program":
         directives, parts = split_directives(load)

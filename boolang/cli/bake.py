@@ -1,20 +1,20 @@
+import dataclasses
+import functools
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..baking.pipeline import Bake, Source
+from ..baking.pipeline import Bake
 from ..baking.plan import BakePlan, Training
-from ..baking.rows import Rows
 from ..baking.verdict import SIDES, Baking
-from ..batching.tables import read_table
-from ..batching.writing import scratch_file
 from ..bytecode.binding import Params
 from ..common.display import excerpt, to_json
-from ..tuning.replies import Habit
+from ..scoring.goal import Goal
+from ..scoring.page import write_page
+from ..tables.stored import storing_rows
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -24,17 +24,17 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
-from .output import echo, echo_json, echo_table, progress_bar, report
+from .output import echo, echo_json, echo_table, report
 from .table_common import (
-    Layout,
-    avoid_options,
-    open_table,
+    TableFlags,
+    check_outputs,
+    goal_options,
     program_and_table,
-    settled,
-    table_name,
+    progress,
+    report_option,
     table_options,
+    worker_for,
 )
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ _SHOWN_CHARACTERS = 200
 @click.option(
     "--prompt",
     metavar="FILE",
-    help="The prompt that the adapter is for, as a program.  [default: the first variant]",
+    help="The prompt that the adapter is for, as a program.  [default: the plain prompt]",
 )
 @click.option("--merge", is_flag=True, help="Also write the whole model, with the adapter in it.")
 @click.option("--rank", default=Training.rank, show_default=True, help="The adapter's rank.")
@@ -64,7 +64,8 @@ _SHOWN_CHARACTERS = 200
 @click.option(
     "--learning-rate", default=Training.learning_rate, show_default=True, help="At its peak."
 )
-@avoid_options
+@report_option
+@goal_options
 @table_options
 @program_options
 @param_options
@@ -79,8 +80,9 @@ def command(
     rank: int,
     epochs: int,
     learning_rate: float,
-    habit: Habit,
-    layout: Layout,
+    page: Path | None,
+    goal: Goal,
+    table: TableFlags,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -93,63 +95,48 @@ def command(
     so with no steering. Some rows are held out to measure it. --seed is 0 unless given.
 
     \b
-    boolang bake bot.bool messages.csv -o calm/ --avoid sorry --avoid 'apolog*'
+    boolang bake calm.bool chats.jsonl -o calm/
     """
     if prompt == "-" and "-" in arguments:
         raise click.UsageError("Only one file can come from standard input.")
     if str(output) == "-":
         raise click.UsageError("Standard output holds the report, so -o needs a folder.")
-    program, table = program_and_table(source, arguments)
-    options = with_header_bans(program, options)
-    student = None if prompt is None else source.load_each([prompt])[prompt]
-    plan = BakePlan(
-        program,
-        student,
-        params,
-        options,
-        habit,
-        Training(rank, epochs, learning_rate),
-        layout.column,
-    )
-    chosen = settled(model, program)
+    program, path = program_and_table(source, arguments)
+    for_files = dataclasses.replace(source, expressions=())
+    student = None if prompt is None else for_files.load(prompt)
+    training = Training(rank, epochs, learning_rate)
+    plan = BakePlan(program, student, params, options, table.reading, goal, training)
+    check_outputs([page], [*arguments, prompt])
+    settings = {name: getattr(model, name) for name in ("device", "dtype", "trust_remote_code")}
+    with ExitStack() as stack:
+        worker = worker_for(stack, model, [program, plan.goal.naming_judges(program)])
+        load_frozen = worker.load
 
-    def load() -> "VM":
-        vm = chosen.load()
-        gc.unfreeze()  # or its memory would not be freed for training
-        return vm
+        def load() -> "VM":
+            vm = load_frozen()
+            gc.unfreeze()  # or its memory would not be freed for training
+            return vm
 
-    settings = {name: getattr(chosen, name) for name in ("device", "dtype", "trust_remote_code")}
-    base = Source(chosen.name(), settings, load, chosen.models)
-    with scratch_file() as file:
-        with open_table(table) as stream:
-            name = table_name(table)
-            rows = Rows(
-                read_table(stream, name, plan.wanted, plan.required, sheet=layout.sheet),
-                name,
-                plan,
-                file,
-            )
-        job = Bake(plan, rows, base, output, _progress)
+        worker.load = load
+        name, rows = table.open(stack, path, plan.columns())
+        (stored := stack.enter_context(storing_rows())).extend(rows)
+        shown = functools.partial(progress, logs=True)
+        job = Bake(plan, stored, name, worker, settings, output, shown)
         if job.folder.manifest:
             state = "is baked already" if job.folder.is_finished else "is partly baked: carrying on"
             report("note", f"{output} {state}")
-        with loading(base.name):  # it keeps the libraries quiet from here on
+        with loading(worker.model):  # it keeps the libraries quiet from here on
             from ..baking import student as _  # noqa: F401
-        baking = job.run(merge)
+        baking = job.run(merge, remeasures=bool(page))
 
+    if page and baking.comparison:
+        write_page(page, baking.comparison, "baked", baking.verdict, program.source)
+        report("note", f"{page} has the verdict and every held-out reply")
     if as_json:
         echo_json(baking.figures() | {"examples": baking.examples})
     else:
         _print_report(baking)
     report("note", f"{output / 'README.md'} has the prompt to use, and each engine's command")
-
-
-@contextmanager
-def _progress(stage: str, unit: str, total: int, done: int) -> Iterator[Callable[[], object]]:
-    with progress_bar(total, unit, initial=done, smoothing=0, desc=stage) as bar:
-        if bar.disable:
-            report("note", f"{stage}: {total - done:,} {unit}{'s' * (total - done != 1)}")
-        yield bar.update
 
 
 def _print_report(baking: Baking) -> None:

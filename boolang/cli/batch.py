@@ -1,14 +1,29 @@
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..batching.cluster import LOCAL, check_address
-from ..batching.export import check_export
-from ..batching.plan import BatchPlan
-from ..batching.runner import Numbered, Records, Runner
 from ..bytecode.binding import Params
+from ..common.display import to_json
+from ..common.errors import OptionError
+from ..common.files import is_seekable, writing
 from ..common.options import RULES
+from ..runs.batching import batch_candidate, run_of_one, streamed
+from ..runs.candidate import Candidate
+from ..runs.file import open_run_file
+from ..runs.inputs import WarnOnce
+from ..runs.replies import Record, as_cells
+from ..runs.run import Progress, Run, check_readable, failure_warning
+from ..runs.workers import Worker
+from ..tables.columns import find_column
+from ..tables.export import check_export, export_table
+from ..tables.reading import TableReader
+from ..tables.stored import storing_rows
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -16,20 +31,21 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .output import report
 from .table_common import (
     OUTPUT,
-    Layout,
+    RayFlags,
+    TableFlags,
     check_outputs,
     overwrite_option,
     program_and_table,
-    settled,
+    progress,
+    ray_options,
     table_options,
     warn_if_named_as_a_table,
+    worker_for,
 )
-from .table_job import finished_job
 
 
 @click.command("batch")
@@ -44,25 +60,13 @@ from .table_job import finished_job
 @click.option("--export", type=OUTPUT, help="Write the results as a .csv, .tsv or .xlsx.")
 @click.option("--score", multiple=True, metavar="COLUMN", help="Score this column. Repeatable.")
 @click.option("--choices", metavar="COLUMN", help="Score each text in this column's list.")
-@click.option("--continuation", multiple=True, help="Score this text for each row. Repeatable.")
-@click.option(
-    "--ray",
-    is_flag=False,
-    flag_value=LOCAL,
-    metavar="[ADDRESS]",
-    help="Run on the Ray cluster at this address, or on a new local one.",
-)
-@click.option(
-    "--workers",
-    type=click.IntRange(min=1),
-    help="With --ray: copies of the model.  [default: one a GPU, or else one a node]",
-)
+@click.option("--continuation", multiple=True, help="Score this label for each row. Repeatable.")
+@ray_options
 @table_options
 @program_options
 @param_options
 @model_options
 @run_options(*RULES)
-@click.option("--json", is_flag=True, hidden=True, expose_value=False)  # records always are
 def command(
     arguments: tuple[str, ...],
     output: Path | None,
@@ -71,9 +75,8 @@ def command(
     score: tuple[str, ...],
     choices: str | None,
     continuation: tuple[str, ...],
-    ray: str | None,
-    workers: int | None,
-    layout: Layout,
+    cluster: RayFlags,
+    table: TableFlags,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -87,13 +90,9 @@ def command(
     \b
     boolang batch -e 'The \\(animal){~ with legs} is' animals.csv -o out.jsonl
     """
-    if workers and ray is None:
-        raise click.UsageError("--workers needs --ray.")
-    check_address(ray or LOCAL)
-    program, rows = program_and_table(source, arguments)
-    options = with_header_bans(program, options)
-    plan = BatchPlan(program, params, options, score, continuation, choices, layout.column)
-    model = settled(model, program)
+    program, path = program_and_table(source, arguments)
+    reading = table.reading._replace(score=score, choices=choices, continuation=continuation)
+    candidate = batch_candidate(program, params, options, reading)
     prints = str(output) == "-" or not (output or export)
     output = None if str(output) == "-" else output
     check_outputs([output, export], arguments)
@@ -101,31 +100,78 @@ def command(
         check_export(export)
     if output:
         warn_if_named_as_a_table(output, f"for a table: -o {output.stem}.jsonl --export FILE.csv")
+    stdout = sys.stdout  # which is redirected while Ray runs
+    # Records that stream to the screen are their own sign of progress.
+    shown = functools.partial(progress, hidden=prints and stdout.isatty())
 
-    def engine(rows: Numbered, count: int | None) -> Records:
-        if ray is None:
-            return Runner(model.load(), plan).records(rows)
-        from ..batching.distributed import records_on_ray
+    def echo(record: Record) -> None:
+        with writing("standard output", "with -o FILE, a job that stops can carry on"):
+            click.echo(to_json(record).encode(), stdout)
 
-        use_gpus = model.device != "cpu"
-        return records_on_ray(
-            model.load, plan, rows, count, address=ray, workers=workers, use_gpus=use_gpus
-        )
+    with ExitStack() as stack:
+        worker = worker_for(stack, model, [program], cluster)
+        name, rows = table.open(stack, path, (candidate.reader.wanted, candidate.reader.required))
+        failures: dict[int, str] = {}
+        total = 0
+        if path == "-" and not (output or export or is_seekable(sys.stdin.buffer)):
+            records = streamed(worker, candidate, _noting_columns(name, rows, params))
+            with shown("", "row", None, 0) as advance:
+                for total, record in enumerate(records, 1):  # noqa: B007
+                    failures |= {record["row"]: record["error"]} if "error" in record else {}
+                    echo(record)
+                    advance()
+        else:
+            files = output, overwrite, export
+            run, candidate = started(stack, candidate, name, rows, worker, shown, *files)
+            numbers = range(total := len(run.rows))
+            for record in run.writing([candidate], numbers):
+                if prints:
+                    echo(record)
+            if output:
+                report("note", f"{output} has {total:,} rows")
+            if export:
+                separator = None if path.lower().endswith(".tsv") else rows.separator
+                cells = lambda: (as_cells(run.record(candidate, row)) for row in numbers)  # noqa: E731
+                export_table(cells, export, separator)
+                report("note", f"{export} has the table")
+            failures = run.failures([candidate], numbers)
+    if failures:
+        report("error", failure_warning(failures, total).message)
+        raise click.exceptions.Exit(1)
 
-    job = finished_job(
-        engine,
-        plan,
-        model,
-        rows,
-        params,
-        sheet=layout.sheet,
-        output=output,
-        overwrite=overwrite,
-        prints=prints,
-        export=export,
-    )
-    with job as (_, tally):
-        if tally.first_error:
-            row, reason = tally.first_error
-            count = f"{tally.errors:,} of {tally.rows:,} rows failed"
-            report("warning", f"{count}; the first is row {row}: {reason}")
+
+def started(
+    stack: ExitStack,
+    candidate: Candidate,
+    name: str,
+    table: TableReader,
+    worker: Worker,
+    shown: Progress,
+    output: Path | None,
+    overwrite: bool,
+    export: Path | None = None,
+    seed: int | None = None,
+) -> tuple[Run, Candidate]:
+    """A run of one candidate. Working files go beside those that the user named."""
+    rows, warn = stack.enter_context(storing_rows(output or export)), WarnOnce()
+    numbers = rows.extend(_noting_columns(name, table, candidate.params))
+    check_readable(candidate, rows, numbers, name, warn)
+    if export:
+        check_export(export, len(rows))
+    file = stack.enter_context(open_run_file(output, len(rows), overwrite, export))
+    run, candidate = run_of_one(candidate, rows, file, worker, shown, warn, seed)
+    done = sum(1 for _ in file.rows(run.key(candidate))) if file.jobs else 0
+    if done == len(rows):
+        report("note", f"{output} already has all {done:,} rows; --overwrite runs them again")
+    elif done:
+        report("note", f"carrying on: {output} has {done:,} of {len(rows):,} rows")
+    return run, candidate
+
+
+def _noting_columns(name: str, rows: TableReader, params: Params) -> Iterator[object]:
+    if (first := next(rows, None)) is None:
+        raise OptionError(f"{name} has no rows")
+    for param in params:
+        if isinstance(first, dict) and find_column(param, first):
+            report("note", f"{param} is a column, so --set fills only the rows that lack it")
+    return chain([first], rows)

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from ..batching.identity import digest_of
 from ..bytecode.binding import Params
 from ..bytecode.conversation import takes_input
 from ..bytecode.program import bind
 from ..bytecode.request import check_bound
 from ..common.errors import OptionError, require
 from ..common.options import RULES
+from ..runs.identity import digest_of
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -20,7 +20,6 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .output import progress_bar
 
@@ -49,7 +48,6 @@ def command(
     boolang eval harness -e '\\(input)~Answer:\\:0.5' -- --tasks arc_easy --limit 100
     """
     program, flags = source.load_first(arguments)
-    options = with_header_bans(program, options)
     if not takes_input(program):
         raise OptionError("the program has no \\(input)", hint="write it where the request goes")
     bind(program, {**params, "input": "a"})

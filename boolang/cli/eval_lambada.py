@@ -4,7 +4,7 @@ import click
 
 from ..common.errors import OptionError, require
 from ..experiments import lambada, lambada_data
-from ..experiments.statistics import wilson_interval
+from ..scoring.statistics import wilson_interval
 from .common import ModelChoice, ProgramSource, json_option, program_options, scoring_model_options
 from .output import echo_json, echo_table, progress_bar
 from .windows import expand_patterns

@@ -23,7 +23,6 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .output import check_output_path, echo_json, echo_table, progress_bar, report
 from .windows import expand_patterns
@@ -84,7 +83,6 @@ def command(
     judge = next(iter(programs.values()))
     first = resolve_options({"n": _DEFAULT_SAMPLES}, judge.header.options, options, {"n": n})
     words.check_sample_count(first.n)
-    given = {name: with_header_bans(program, options) for name, program in programs.items()}
     found = []
     for program in programs.values():
         own = resolve_options(program.header.options, options)
@@ -111,7 +109,7 @@ def command(
         saved = save and stack.enter_context(save.open("x", encoding="utf-8", newline=""))
         for side, (name, program) in enumerate(programs.items()):
             # The test assumes independent sides, so each has a seed of its own.
-            settings = {**given[name], "n": first.n, "seed": seed + side, "greedy": False}
+            settings = {**options, "n": first.n, "seed": seed + side, "greedy": False}
             for sample in words.draw_samples(vm, program, judge, params, **settings):
                 samples[name].append(sample)
                 bar.update()

@@ -1,12 +1,14 @@
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..batching.runner import Runner
 from ..bytecode.binding import Params
-from ..common.display import to_json
-from ..tuning.phrases import DEFAULT_TOP, plan_for, repeated_phrases
+from ..common.display import excerpt, to_json
+from ..scoring import meaning
+from ..tuning.phrases import DEFAULT_TOP, habits_candidate, repeated_phrases, replies_of
+from .batch import started
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -15,19 +17,20 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
 from .output import echo_json, report
 from .table_common import (
     OUTPUT,
-    Layout,
+    TableFlags,
     check_outputs,
     overwrite_option,
     program_and_table,
-    settled,
+    progress,
     table_options,
+    worker_for,
 )
-from .table_job import finished_job
+
+_MOST_GROUPS = 6
 
 
 @click.command("habits")
@@ -46,39 +49,40 @@ def command(
     top: int,
     output: Path | None,
     overwrite: bool,
-    layout: Layout,
+    table: TableFlags,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
-    """List the openings and phrases that replies repeat, as a ban file.
+    """List what a model's replies repeat: by meaning, and as a ban file.
 
-    Each has its share of the replies. ROWS is read as by batch.
+    Each habit has its share of the replies. ROWS is read as by batch.
 
     \b
-    boolang habits bot.bool messages.csv > habits.json
+    boolang habits --system prompt.txt chats.jsonl -m MODEL > habits.json
     """
     if str(output) == "-":
         raise click.UsageError("Standard output holds the list, so -o needs a file.")
-    program, rows = program_and_table(source, arguments)
-    plan = plan_for(program, params, with_header_bans(program, options), top, layout.column)
-    model = settled(model, program)
+    program, path = program_and_table(source, arguments)
+    candidate = habits_candidate(program, params, options, table.reading, top)
     check_outputs([output], arguments)
-    with finished_job(
-        lambda rows, count: Runner(model.load(), plan).records(rows),
-        plan,
-        model,
-        rows,
-        params,
-        sheet=layout.sheet,
-        output=output,
-        overwrite=overwrite,
-        keeps_records=True,
-    ) as (results, _):
-        assert results
-        phrases = repeated_phrases(plan, results.in_order(), top)
+    with ExitStack() as stack:
+        worker = worker_for(stack, model, [program])
+        name, rows = table.open(stack, path, (candidate.reader.wanted, candidate.reader.required))
+        files = output, overwrite
+        run, candidate = started(stack, candidate, name, rows, worker, progress, *files, seed=0)
+        run.write([candidate], numbers := range(len(run.rows)))
+        replies, prompts = replies_of(candidate, (run.record(candidate, row) for row in numbers))
+    if groups := meaning.groups(replies, min(top, _MOST_GROUPS)):
+        shares = (
+            f"{len(each.replies) / len(replies):6.0%}  {excerpt(each.sentence, 200)}"
+            for each in groups
+        )
+        lines = ["by meaning, the replies repeat these", *shares]
+        report("note", "\n".join([*lines, "  hint: give one to tune --habit"]))
+    phrases = repeated_phrases(replies, prompts, top)
     if not phrases:
         report("note", "no phrase is in a twentieth of the replies, beyond what their prompts hold")
     elif as_json:

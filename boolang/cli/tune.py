@@ -1,30 +1,31 @@
 import csv
 import dataclasses
-import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..batching.identity import digest_of, identify
-from ..batching.results import Results, open_results
-from ..batching.tables import read_table
 from ..bytecode.binding import Params
+from ..bytecode.program import Program
 from ..common.errors import OptionError
-from ..common.files import replacing, writing
+from ..common.files import write_file, writing
 from ..common.options import RULES
 from ..experiments.words_plot import check_plot_path
-from ..tuning.examples import NO_GOLD, Examples
-from ..tuning.grid import Setting
-from ..tuning.metrics import METRICS
+from ..runs.candidate import split_header
+from ..scoring.goal import Goal
+from ..scoring.gold import METRICS, NO_GOLD, Gold
+from ..scoring.page import write_page
+from ..scoring.wanted import wanted_labels
+from ..tuning.grid import Grid, Setting
+from ..tuning.habit_tuner import HabitTuner
+from ..tuning.keywords import tuner_for
+from ..tuning.pipeline import run_tuning
 from ..tuning.plot import plot_costs, plot_tuning
-from ..tuning.replies import Goal, Habit
-from ..tuning.saving import as_source, with_changes
-from ..tuning.study import Study, Table, answers_in
-from ..tuning.suggestions import DEFAULT_MAX_COST
-from ..tuning.task import Task
+from ..tuning.result import PROGRAM, Tuning
+from ..tuning.suggester import DEFAULT_MAX_COST
+from ..tuning.tuner import Tuner
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -33,23 +34,25 @@ from .common import (
     param_options,
     program_options,
     run_options,
-    with_header_bans,
 )
-from .output import progress_bar, report
+from .output import report
 from .table_common import (
     OUTPUT,
-    Layout,
-    avoid_options,
+    RayFlags,
+    TableFlags,
     check_outputs,
-    open_table,
+    goal_options,
+    is_same_file,
     overwrite_option,
     program_and_table,
-    settled,
-    table_name,
+    progress,
+    ray_options,
+    report_option,
     table_options,
     warn_if_named_as_a_table,
+    worker_for,
 )
-from .tune_report import measure_name, print_json, print_report
+from .tune_report import print_json, print_report
 
 
 @click.command("tune")
@@ -73,11 +76,12 @@ from .tune_report import measure_name, print_json, print_report
     show_default=True,
     help="How an answer is judged. With no choices, answers are generated.",
 )
-@avoid_options
+@goal_options
 @click.option(
     "--want", multiple=True, metavar="NAME=LABEL", help="Score replies by this judge of --with."
 )
 @click.option("--suggest", is_flag=True, help="Write the programs to try, from the plain prompt.")
+@click.option("--instead", metavar="SENTENCE", help="What is wanted in the habit's place.")
 @click.option(
     "--max-cost",
     type=float,
@@ -101,8 +105,10 @@ from .tune_report import measure_name, print_json, print_report
 @click.option("--test", metavar="TABLE", help="The held-out rows.  [default: half of ROWS]")
 @click.option("--save", type=OUTPUT, help="Write the program with the best values in its header.")
 @click.option("--plot", type=OUTPUT, help="Draw the result into this .png, .svg or .pdf.")
-@click.option("-o", "--output", type=OUTPUT, help="Keep each row's result here, or carry on.")
+@click.option("-o", "--output", type=OUTPUT, help="Keep the replies here, and write only new ones.")
 @overwrite_option
+@report_option
+@ray_options
 @table_options
 @program_options
 @param_options
@@ -116,9 +122,10 @@ def command(
     choices: str | None,
     continuation: tuple[str, ...],
     metric: str,
-    habit: Habit,
+    goal: Goal,
     want: tuple[str, ...],
     suggest: bool,
+    instead: str | None,
     max_cost: float | None,
     against: tuple[str, ...],
     shots: int | None,
@@ -129,7 +136,9 @@ def command(
     plot: Path | None,
     output: Path | None,
     overwrite: bool,
-    layout: Layout,
+    page: Path | None,
+    cluster: RayFlags,
+    table: TableFlags,
     source: ProgramSource,
     params: Params,
     model: ModelChoice,
@@ -138,11 +147,11 @@ def command(
 ) -> None:
     """Remove a habit or choose settings, and test the gain on held-out rows.
 
-    ROWS is read as by batch. The best setting is compared with the plain prompt, which is the
-    program's first variant alone. --seed divides the rows, and is 0 unless given.
+    ROWS is read as by batch. The best setting is compared with the plain prompt, and with simpler
+    ways. --seed divides the rows, and is 0 unless given.
 
     \b
-    boolang tune bot.bool messages.csv --avoid sorry --avoid 'apolog*' --suggest --save bot.bool
+    boolang tune --system prompt.txt chats.jsonl -m MODEL --habit Apologizes --suggest
     boolang tune prompt.bool table.jsonl --choices choices --try w=0,0.5,1,2 --try rule=token,whole
     """
     if test == "-" and "-" in arguments:
@@ -153,105 +162,95 @@ def command(
         raise OptionError(
             f"--at-least takes a share from 0 to 1, not {at_least:g}", hint="80% is 0.8"
         )
-    program, rows = program_and_table(source, arguments)
-    options = with_header_bans(program, options)
+    program, path = program_and_table(source, arguments)
     rivals = dataclasses.replace(source, expressions=()).load_each(against)
-    task = Task(
-        program,
-        params,
-        options,
-        gold=gold,
-        choices=choices,
-        continuation=continuation,
-        metric=metric,
-        grid=_grid(tries),
-        goal=Goal.of(habit, want),
-        against=rivals,
-        model=model.name(program),
-        column=layout.column,
+    tried, goal.wanted = _grid(tries), wanted_labels(want)
+    # --save may rewrite the program itself, but no other file that is read.
+    check_outputs([output, plot, page], [*arguments, test, *against])
+    check_outputs([output, plot, page, save], [test, *against])
+    replaced = arguments[0] if save and is_same_file(save, arguments[0]) else None
+    if replaced and (suggest or tried) and _can_run(program, tried, params):
+        rivals[replaced] = program
+    if model.model:
+        header = dataclasses.replace(program.header, model=model.model)
+        program = dataclasses.replace(program, header=header)
+    reading = table.reading._replace(choices=choices, continuation=continuation)
+    tuner = tuner_for(
+        *(program, params, options, reading, tried, rivals, Gold(gold, metric), goal),
+        shots=shots,
+        target_accuracy=target_accuracy,
+        suggest=suggest,
+        instead=instead,
+        max_cost=max_cost,
     )
-    study = Study(task, suggest, max_cost, shots, target_accuracy)
-    loaded = settled(model, program, *rivals.values(), task.judging)
-    check_outputs([output, plot], arguments)
-    check_outputs([output, plot, save], [rows, test])  # --save may rewrite the program itself
     if plot:
         check_plot_path(plot)
     if output:
         warn_if_named_as_a_table(output, f"name it {output.stem}.jsonl")
 
-    def program_with(setting: Setting) -> str:
-        chosen = study.saved(setting, model.model, model.models)
+    def text_of(setting: Setting) -> str:
+        saving = tuner.saving(setting).on(model.model, model.models)
         is_bytecode = save and save.suffix.lower() == ".boolc"
-        return with_changes(*chosen).dumps() if is_bytecode else as_source(*chosen)
+        return saving.program().dumps() if is_bytecode else saving.source()
 
     if save:
-        program_with(study.search.example)  # what cannot be saved is refused before the work
-
+        text_of(tuner.grid.settings[0])  # what cannot be saved is refused before the work
+    remedies = {gold: f"give --gold COLUMN for the right answers; {NO_GOLD}"}
+    remedies |= {goal.words.column: "correct --avoid-column"} if goal.words.column else {}
     with ExitStack() as stack:
+        worker = worker_for(stack, model, tuner.programs, cluster)
+        rows = table.open(stack, path, tuner.columns(), remedies)
+        held_out = table.open(stack, test, tuner.columns(), remedies) if test else None
+        tuning = run_tuning(tuner, worker, rows, held_out, output, overwrite, progress)
 
-        def table(path: str) -> Table:
-            stream, name = stack.enter_context(open_table(path)), table_name(path)
-            own = [gold] if not task.goal else [habit.column] if habit.column else []
-            wanted = dict.fromkeys([*(c for plan in task.plans for c in plan.wanted), *own])
-            required = [*(column for plan in task.plans for column in plan.required), *own]
-            remedy = f"give --gold COLUMN for the right answers; {NO_GOLD}"
-            remedies = dict.fromkeys(own, "correct --avoid-column" if task.goal else remedy)
-            return name, read_table(stream, name, list(wanted), required, remedies, layout.sheet)
-
-        examples = stack.enter_context(study.reading(table(rows), table(test) if test else None))
-        results, done = None, 0
-        if output:
-            more: list[Any] = [suggest, max_cost, shots]
-            more += ["split"] if target_accuracy and not study.search.needs_rows else []
-            results = stack.enter_context(_results(output, task, more, examples, loaded, overwrite))
-            if done := results.tally.rows:
-                report("note", f"carrying on: {output} has {done:,} of {len(examples):,} rows")
-        load = functools.cache(loaded.load)
-        if done < len(examples):
-            load()  # before the bar starts its clock
-        answered = sum(map(answers_in, results.in_order())) if results else 0
-        total = study.answer_count(examples)
-        with progress_bar(total, "answer", initial=answered, smoothing=0) as bar:
-            tuning = study.run(load, examples, results, bar.update)
-
-    (print_json if as_json else print_report)(study, tuning)
-    if save:
-        with replacing(save) as file:
-            file.write(program_with(tuning.best))
-        report("note", f"{save} has the program with these settings")
-        if choices and continuation:
-            report("note", "a header cannot hold both kinds of labels, so give them to batch again")
-        if suggest and tuning.best["bans"] and habit.column:
-            report("note", "a file cannot hold each row's bans: give them with --ban, or as `ban`")
+    (print_json if as_json else print_report)(tuner, tuning)
+    # A row that the model refused is no success.
+    result = tuning.accuracy * tuning.rows / (tuning.rows + tuning.failed)
+    is_short = at_least is not None and result < at_least - 1e-9
+    if replaced and (reason := _reason_to_keep(tuning, replaced, is_short)):
+        report("note", f"{save} stays as it is, since {reason}")
+    elif save:
+        write_file(save, text_of(tuning.best))
+        _note_saved(save, tuner, tuning)
+    if page:
+        body = split_header(tuning.program.source or "")[1] if tuning.program else None
+        write_page(page, tuning.comparison, PROGRAM, tuning.verdict, body)
+        report("note", f"{page} has the verdict and every held-out reply")
     if plot:
         with writing(plot):
-            if task.goal:
-                plot_costs(study, tuning, measure_name(task), plot)
+            if isinstance(tuner, HabitTuner):
+                plot_costs(tuner.max_cost, tuning, plot)
             else:
-                plot_tuning(task.grid, tuning, measure_name(task), plot)
-    # A row that the model refused is no success.
-    result = tuning.accuracy * tuning.rows / len(examples.rows[True])
-    if at_least is not None and result < at_least - 1e-9:
+                plot_tuning(tuner.grid, tuning, plot)
+    if is_short:
         report("error", f"the held-out result, {result:.4g}, is below {at_least:g}")
         raise click.exceptions.Exit(1)
 
 
-def _results(
-    path: Path,
-    task: Task,
-    search: list[Any],
-    examples: Examples,
-    loaded: ModelChoice,
-    overwrite: bool,
-) -> AbstractContextManager[Results]:
-    plan, habit = task.plan, task.goal.habit
-    job = identify(plan, digest_of(examples.digests), loaded.name(), loaded.dtype, loaded.models)
-    # What is not used is left out, so that an earlier release's output keeps its digest.
-    more = [habit.phrases, habit.regexes, habit.column, list(map(str, task.goal.wanted)), *search]
-    more += [[each.name, each.program.dumps()] for each in task.against]
-    is_used = task.goal or any(more)
-    job["tuning"] = digest_of([list(task.grid.axes.items()), task.metric, *[more] * bool(is_used)])
-    return open_results(path, len(examples), job, plan.seed, keeps_seed=True, overwrite=overwrite)
+def _can_run(program: Program, tried: dict[str, list[str]], params: Params) -> bool:
+    """As it stands, with no value from --try."""
+    needed = Grid(program, tried).axes.keys() & program.parameters
+    return needed <= {*program.header.params, *params}
+
+
+def _reason_to_keep(tuning: Tuning, name: str, is_short: bool) -> str | None:
+    """Why the program's own file is not replaced."""
+    if is_short:
+        return "the result is below --at-least"
+    own = next((each.accuracy for each in tuning.rivals if each.name == name), 0)
+    if tuning.accuracy < own:
+        return (
+            f"it has {own:.1%} on the held-out rows, and the chosen setting {tuning.accuracy:.1%}"
+        )
+    return None
+
+
+def _note_saved(save: Path, tuner: Tuner, tuning: Tuning) -> None:
+    report("note", f"{save} has the program with these settings")
+    if tuner.program.reading.choices and tuner.program.reading.continuation:
+        report("note", "a header cannot hold both kinds of labels, so give them to batch again")
+    if tuner.candidate(tuning.best).bans_words:
+        report("note", "a file cannot hold each row's bans: give them with --ban, or as `ban`")
 
 
 def _grid(tries: Sequence[str]) -> dict[str, list[str]]:

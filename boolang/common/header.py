@@ -16,7 +16,7 @@ BAN_FILE = "ban-file"  # in source alone: compiling adds the file's bans to `ban
 _KEYS = ["model", "dialect", "models", "params", "labels", "tuned", *map(flag_name, RULES)]
 _SOURCE_KEYS = [*_KEYS, BAN_FILE]
 _TUNED_TEXTS = ("habits", "instead", "avoid", "avoid-regex", "want")
-_TUNED_KEYS = [*_TUNED_TEXTS, "grader", "thresholds", "fitted"]
+_TUNED_KEYS = [*_TUNED_TEXTS, "grader", "thresholds", "fitted", "handwritten"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Header:
     """What `tune` wrote the program for, under the table's own keys. It changes no token."""
     files: tuple[Path, ...] = field(default=(), compare=False, repr=False)
     """The ban files that were read for it."""
+
+    @property
+    def is_suggested(self) -> bool:
+        """Whether what stands in braces is steering that `tune` added to the user's prompt."""
+        return self.tuned is not None and not self.tuned.get("handwritten")
 
     def to_table(self) -> dict[str, Any]:
         """The settings under their header keys."""
@@ -109,6 +114,8 @@ def _tuned(table: object) -> dict[str, Any]:
             raise OptionError(f"{key} in [tuned] must be a list of texts")
     if not isinstance(tuned.get("grader", ""), str):
         raise OptionError("grader in [tuned] must be a name in quotes")
+    if not isinstance(tuned.get("handwritten", False), bool):
+        raise OptionError("handwritten in [tuned] must be true or false")
     if "thresholds" in tuned:
         thresholds, habits = tuned["thresholds"], tuned.get("habits", ())
         if not _is_list_of(thresholds, int, float) or len(thresholds) != len(habits):

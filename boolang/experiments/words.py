@@ -9,7 +9,7 @@ from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.bans import matcher_for
 from ..common.errors import LimitError
-from .statistics import barnard_p, wilson_interval
+from ..scoring.statistics import barnard_p, wilson_interval
 
 if TYPE_CHECKING:
     from ..vm import VM
@@ -51,11 +51,11 @@ def check_sample_count(count: int) -> None:
 def draw_samples(
     vm: "VM", program: Program, judge: Program, params: Params | None = None, **options: Any
 ) -> Iterator[Sample]:
-    """Samples of the program as they finish, each scored under the judge's first variant."""
+    """Samples of the program as they finish, each scored under the judge's plain prompt."""
     from ..vm import Scheduler
 
-    plain = judge.first_variant()
-    # Where the program's own first variant is the plain prompt, the scores come with the samples.
+    plain = judge.plain()
+    # Where the program's own plain prompt is that one, the scores come with the samples.
     is_scored = _plain_prompt(program, params) == _plain_prompt(judge, params)
     prompt_options = {name: options.get(name) for name in _PROMPT_OPTIONS}
     job = vm.prepare(program, params, logprobs=0, **options)
@@ -86,7 +86,7 @@ def draw_samples(
 
 
 def _plain_prompt(program: Program, params: Params | None) -> object:
-    first = program.first_variant()
+    first = program.plain()
     settings = [first.header.options.get(name) for name in _PROMPT_OPTIONS]
     return first.loads, first.variants(params), settings
 

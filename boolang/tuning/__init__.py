@@ -1,6 +1,6 @@
-"""Choose a program's settings on some rows of a table, and measure the gain on the others."""
+"""Proposes candidates, reads their comparisons, and saves the winner."""
 
+from .keywords import tune
 from .phrases import habits
-from .study import tune
 
 __all__ = ["habits", "tune"]

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import product
 from numbers import Integral, Real
 from typing import Any
@@ -13,12 +14,11 @@ from ..common.display import excerpt, listed
 from ..common.errors import BoolangWarning, LimitError, OptionError, did_you_mean
 from ..common.options import RULES, checked
 from ..common.terms import Param
+from ..runs.candidate import Candidate
 
 MAX_SETTINGS = 1000  # among more, the best on a table of any usual size is the luckiest
 
 Setting = dict[str, Any]
-
-KEEP_LOGITS = ("rule", "per", "balance")  # options that change only how logits are combined
 
 
 class Grid:
@@ -27,7 +27,6 @@ class Grid:
             raise OptionError("grid must map each name to the values to try: {'w': [0, 1]}")
         self._program = program
         self._in_text = {p.name for load in program.loads for p in load if isinstance(p, Param)}
-        self._in_variants = Program(program.loads, ()).parameters
         self.axes: dict[str, list[Any]] = {}
         for given, tried in (values or {}).items():
             name = self._name(str(given))
@@ -76,9 +75,11 @@ class Grid:
         params = {name: v for name, v in setting.items() if name in self._program.parameters}
         return params, {name: v for name, v in setting.items() if name not in params}
 
-    def changes_logits(self, name: str) -> bool:
-        is_parameter = name in self._program.parameters
-        return name in self._in_variants if is_parameter else name not in KEEP_LOGITS
+    def candidate(self, program: Candidate, setting: Setting) -> Candidate:
+        params, options = self.split(setting)
+        unset = [name for name, value in options.items() if value is None]
+        program = program.with_options(**options).without(*unset)
+        return replace(program, name=describe(setting) or program.name, fixed=params)
 
     def edge_warnings(self, best: Setting) -> list[BoolangWarning]:
         found = []

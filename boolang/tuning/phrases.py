@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..batching.plan import BatchPlan
-from ..batching.runner import Record, Runner, check_rows
 from ..bytecode.binding import Params
-from ..bytecode.conversation import with_messages
-from ..bytecode.program import Program, bind, check_program
+from ..bytecode.program import Program, check_program
 from ..common.bans import Matcher
 from ..common.display import brief
 from ..common.errors import BoolangError, OptionError
-from .replies import WORD
-from .task import SAMPLING, for_messages, warn
+from ..runs.batching import streamed
+from ..runs.candidate import Candidate, read_keywords
+from ..runs.inputs import Reading, WarnOnce
+from ..runs.replies import Record, samples_in
+from ..runs.run import failure_warning
+from ..runs.workers import Worker
+from ..scoring.soundness import WORD
+from ..tables.stored import check_rows
 
 if TYPE_CHECKING:
     from ..vm import VM
@@ -26,6 +29,8 @@ _LEAST_SHARE = 0.05
 _MOST_WORDS = 8
 _LONG_WORD = 5  # letters; shorter words are mostly grammar, such as "the" and "with"
 _SAME_REPLIES = 0.7  # overlapping phrases that have this share of replies in common are one habit
+_BANNED_WORDS, _MOST_BANNED = 3, 10
+_STRAY_SHARE = 0.25  # of a banned phrase's uses, those in sentences that are free of the habit
 
 Words = tuple[str, ...]
 
@@ -50,56 +55,75 @@ def habits(
 ) -> list[Phrase]:
     """The `top` openings and phrases that the replies repeat most, beyond what their prompts hold.
 
-    `options` are those of `VM.generate`. Replies are greedy unless one of them says otherwise.
+    `options` are those of `VM.generate`, and the seed is 0 unless given.
     """
     check_rows(rows)
-    plan = plan_for(program, params, options, top, column)
-    return repeated_phrases(plan, Runner(vm, plan).records(enumerate(rows)), top)
+    candidate = habits_candidate(program, params, *read_keywords(options, column), top)
+    seeded = candidate.with_options(seed=candidate.settings.seed or 0)
+    return repeated_phrases(*replies_of(candidate, streamed(Worker.of(vm), seeded, rows)), top)
 
 
-def plan_for(
-    program: Program,
-    params: Params | None,
-    options: Mapping[str, Any],
-    top: int,
-    column: Mapping[str, str] | None,
-) -> BatchPlan:
-    """Samples as `tune` does, so that it finds the habits that `tune` will count."""
+def habits_candidate(
+    program: Program, params: Params | None, options: Mapping[str, Any], reading: Reading, top: int
+) -> Candidate:
     check_program(program)
     if type(top) is not int or top < 1:
         raise OptionError(f"top must be a whole number, 1 or more, not {brief(top)}")
-    given = {name: value for name, value in options.items() if value is not None}
-    is_greedy = {*given, *program.header.options}.isdisjoint(SAMPLING)
-    program = for_messages(replace(program, header=replace(program.header, labels=())), given)
-    given |= {"greedy": True} if is_greedy else {}
-    return BatchPlan(program, params, given, column=column)
+    program = replace(program, header=replace(program.header, labels=()))
+    return Candidate.of(program, params, options, reading, name="")
 
 
-def repeated_phrases(plan: BatchPlan, records: Iterable[Record], top: int) -> list[Phrase]:
-    replies: list[str] = []
-    prompts: list[str] = []
-    failed: list[Record] = []
+def replies_of(candidate: Candidate, records: Iterable[Record]) -> tuple[list[str], list[str]]:
+    """The replies in row order, and the prompt of each."""
+    found, failures, total = [], {}, 0
     for record in records:
+        total += 1
         if "error" in record:
-            failed.append({"row": record["row"], "error": record["error"]})
+            failures[record["row"]] = record["error"]
             continue
-        filling = plan.read(record["input"])
-        program, said = with_messages(plan.program.first_variant(), filling.messages or [])
-        prompt = "\n".join(each.text for each in bind(program, filling.params | said).variants[0])
-        for sample in record.get("samples", [record]):
-            replies.append(sample["text"].strip())
-            prompts.append(prompt)
-    first = "the first is row {row}: {error}".format_map(failed[0]) if failed else ""
-    if len(replies) < 2:
-        raise BoolangError(
-            f"a habit takes two replies or more, and there are {len(replies)}", hint=first or None
-        )
+        messages = candidate.prompt(candidate.reader.read(record["input"]))
+        prompt = "\n".join(each.text for each in messages)
+        found += [(record["row"], each["text"].strip(), prompt) for each in samples_in(record)]
+    failed = failure_warning(failures, total, ", and are not counted") if failures else None
+    if len(found) < 2:
+        message = f"a habit takes two replies or more, and there are {len(found)}"
+        raise BoolangError(message, hint=failed.message if failed else None)
     if failed:
-        warn(f"{len(failed):,} of the rows failed, and are not counted; {first}")
-    return _most_repeated(replies, prompts, top)
+        WarnOnce()(failed)
+    _, replies, prompts = map(list, zip(*sorted(found), strict=True))
+    return replies, prompts
 
 
-def _most_repeated(replies: Sequence[str], prompts: Sequence[str], top: int) -> list[Phrase]:
+def telling_phrases(flagged: Sequence[str], passed: Sequence[str]) -> list[str]:
+    """A few short phrases that between them are in most flagged sentences, and in few others."""
+    found, spellings = _frequent_runs(flagged, 2)
+    elsewhere = _frequent_runs(passed, 1)[0]
+    telling = {
+        words: holders
+        for words, holders in found.items()
+        if len(words) <= _BANNED_WORDS
+        and (words[1:] or len(words[0]) >= _LONG_WORD)
+        and len(elsewhere.get(words, ())) <= _STRAY_SHARE * len(holders)
+    }
+    chosen: list[Words] = []
+    # A model under a ban keeps its sentence and changes a word, so a sentence is covered twice.
+    for _ in range(2):
+        left = set(range(len(flagged)))
+        while telling and len(chosen) < _MOST_BANNED:
+            best = min(telling, key=lambda words: (-len(telling[words] & left), len(words), words))
+            if len(telling[best] & left) < 2:
+                break
+            left -= telling[best]
+            chosen.append(best)
+            telling = {words: each for words, each in telling.items() if not _holds(words, best)}
+    return [spellings[words] for words in chosen]
+
+
+def _holds(words: Words, part: Words) -> bool:
+    return any(words[i : i + len(part)] == part for i in range(len(words)))
+
+
+def repeated_phrases(replies: Sequence[str], prompts: Sequence[str], top: int) -> list[Phrase]:
     least = max(2, math.ceil(_LEAST_SHARE * len(replies)))
     found, spellings = _frequent_runs(replies, least)
     topic = {_folded(word) for prompt in set(prompts) for word in WORD.findall(prompt)}
@@ -165,5 +189,4 @@ def _folded(word: str) -> str:
 
 def _is_same_habit(words: Words, other: Words, found: Mapping[Words, set[int]]) -> bool:
     shared = len(found[words] & found[other]) / len(found[words])
-    is_longer = any(words[i : i + len(other)] == other for i in range(len(words)))
-    return is_longer or (shared >= _SAME_REPLIES and not set(words).isdisjoint(other))
+    return _holds(words, other) or (shared >= _SAME_REPLIES and not set(words).isdisjoint(other))

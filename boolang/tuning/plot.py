@@ -9,8 +9,7 @@ from typing import Any
 from ..common.errors import require
 from ..common.files import replacing_bytes
 from .grid import Grid, describe, is_numeric, shown
-from .outcome import Tuning
-from .study import Study
+from .result import Tuning
 
 Curves = dict[str, list[float]]
 
@@ -33,7 +32,7 @@ def curves(grid: Grid, tuning: Tuning) -> tuple[str, Curves]:
     return along, labelled
 
 
-def plot_tuning(grid: Grid, tuning: Tuning, measure: str, path: Path) -> None:
+def plot_tuning(grid: Grid, tuning: Tuning, path: Path) -> None:
     size = (9 if grid.axes else 3.5, 4)
     figure = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
     if grid.axes:
@@ -50,34 +49,42 @@ def plot_tuning(grid: Grid, tuning: Tuning, measure: str, path: Path) -> None:
     held_out.set_xticks(range(len(names)), names, parse_math=False)
     held_out.set(xlim=(-0.6, len(names) - 0.4), xlabel=f"95% intervals; p = {tuning.p:.2g}")
     held_out.set_title(f"{tuning.rows:,} {'held-out ' * bool(grid.axes)}rows", fontsize=10)
-    choosing.set_ylabel(f"{measure}, %")
+    choosing.set_ylabel(f"{tuning.comparison.measure}, %")
     _save(figure, path)
 
 
-def plot_costs(study: Study, tuning: Tuning, measure: str, path: Path) -> None:
+def plot_costs(max_cost: float | None, tuning: Tuning, path: Path) -> None:
     """Effect against cost: each setting on the validation rows, and then the held-out sides."""
-    tried = study.validation.tried
+    tried = tuning.validation
     size = (10 if tried else 5.5, 4)
     figure = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
     *others, held_out = figure.subplots(1, 1 + bool(tried), sharey=True, squeeze=False)[0]
     for panel in others:
         for setting, figures in tried:
-            is_best, point = setting == tuning.best, (figures.added_cost, 100 * figures.accuracy)
+            is_best, point = (
+                setting == tuning.best,
+                (figures.added_cost or 0, 100 * figures.accuracy),
+            )
             panel.plot(*point, "*" if is_best else "o", color=_BLUE, ms=14 if is_best else 5)
             short = {name: v for name, v in setting.items() if not isinstance(v, str)}
             if is_best or len(tried) <= _MOST_CURVES:
                 _label(panel, describe(short or setting), point)
-        panel.plot(0, 100 * study.validation.plain.accuracy, "o", color=_GREY)
-        _label(panel, "plain", (0, 100 * study.validation.plain.accuracy))
+        panel.plot(0, 100 * (tuning.choosing_plain_accuracy or 0), "o", color=_GREY)
+        _label(panel, "plain", (0, 100 * (tuning.choosing_plain_accuracy or 0)))
         panel.set_title(f"{tuning.choosing_rows:,} validation rows", fontsize=10)
-    names = ["plain", "program", *(rival.name for rival in tuning.rivals)]
-    intervals = [tuning.plain_interval, tuning.interval, *(each.interval for each in tuning.rivals)]
+    names = list(tuning.comparison.figures)
+    intervals = map(tuning.comparison.interval, names)
     # Sides often tie, so each has a hollow marker of its own, which hides no other.
     sides = zip(
-        names, study.comparison.figures, intervals, _colours(), cycle("os^vD<>"), strict=False
+        names,
+        tuning.comparison.figures.values(),
+        intervals,
+        _colours(),
+        cycle("os^vD<>"),
+        strict=False,
     )
     for name, figures, interval, colour, marker in sides:
-        added, accuracy = figures.added_cost, 100 * figures.accuracy
+        added, accuracy = figures.added_cost or 0, 100 * figures.accuracy
         held_out.plot([added] * 2, [100 * end for end in interval], color=colour, linewidth=1)
         held_out.plot(added, accuracy, marker, color=colour, fillstyle="none", ms=9, label=name)
     for text in held_out.legend(fontsize=8, frameon=False).get_texts():
@@ -86,9 +93,9 @@ def plot_costs(study: Study, tuning: Tuning, measure: str, path: Path) -> None:
     for panel in figure.axes:
         panel.set_xlabel("cost over the plain prompt's, in nats a token")
         panel.margins(x=0.15)
-        if study.search.max_cost is not None and math.isfinite(study.search.max_cost):
-            panel.axvline(study.search.max_cost, ls="--", color=_GREY)
-    figure.axes[0].set_ylabel(f"{measure}, %")
+        if max_cost is not None and math.isfinite(max_cost):
+            panel.axvline(max_cost, ls="--", color=_GREY)
+    figure.axes[0].set_ylabel(f"{tuning.comparison.measure}, %")
     _save(figure, path)
 
 

@@ -3,74 +3,97 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 
 from ..bytecode.program import Program
 from ..common.errors import OptionError
 from ..common.header import BAN_FILE, Header
-from ..common.options import CONSTRAINTS, flag_name, resolve_options
+from ..common.options import CONSTRAINTS, flag_name
 from ..compiler import compile_source
-from .wording import split_header
+from ..runs.candidate import Candidate, split_header
+from .grid import Setting
 
 _ONE_LINE = 8  # items of a list
+_TABLES = ("models", "params")
 
 
-def header_changes(
-    program: Program,
-    params: Mapping[str, Any],
-    options: Mapping[str, Any],
-    model: str | None,
-    models: Mapping[str, str],
-) -> dict[str, Any]:
+class Saving(NamedTuple):
+    original: Program
+    changes: dict[str, Any]
     """The header keys to set. A value of None takes its key away."""
-    given = {name: value for name, value in options.items() if value is not None}
-    settled = resolve_options(program.header.options, given)
-    changes: dict[str, Any] = {"model": model} if model else {}
-    if program.header.dialect:
-        changes["dialect"] = program.header.dialect
-    if given.keys() & CONSTRAINTS:
-        changes |= dict.fromkeys(map(flag_name, CONSTRAINTS))
-    for name in options:
-        is_set = name in given and getattr(settled, name) != ()
-        changes[flag_name(name)] = getattr(settled, name) if is_set else None
-    used = {name: value for name, value in params.items() if name in program.parameters}
-    return changes | {
-        key: dict(table) for key, table in (("models", models), ("params", used)) if table
-    }
 
+    @classmethod
+    def of(cls, candidate: Candidate, setting: Setting, more: Mapping[str, Any]) -> "Saving":
+        """So that the file runs as the candidate did."""
+        program, header = candidate.program, candidate.program.header
+        changes: dict[str, Any] = {"dialect": header.dialect} if header.dialect else {}
+        if candidate.options.keys() & CONSTRAINTS:
+            changes |= dict.fromkeys(map(flag_name, CONSTRAINTS))
+        changes |= {flag_name(name): None for name, value in setting.items() if value is None}
+        for name in [*candidate.options, *header.options]:
+            value = getattr(candidate.settings, name)
+            if name != "seed" and (name in candidate.options or value != header.options[name]):
+                changes[flag_name(name)] = None if value == () else value
+        typed = {**candidate.params, **candidate.fixed}
+        if candidate.reading.system is not None:
+            typed["system"] = candidate.reading.system
+        params = {
+            name: value if type(value) in (str, int, float) else candidate.reader.defaults[name]
+            for name, value in {**header.params, **typed}.items()
+            if name in program.parameters and (name in typed or name == "system")
+        }
+        return cls(program, changes | dict(more) | ({"params": params} if params else {}))
 
-def with_changes(program: Program, changes: Mapping[str, Any]) -> Program:
-    table, source = program.header.to_table(), None
-    _apply(table, changes)
-    with suppress(OptionError):  # bytecode has no source, and some values have no TOML
-        source = as_source(program, changes)
-    return replace(program, header=Header.from_table(table), source=source)
+    def on(self, model: str | None, models: Mapping[str, str]) -> "Saving":
+        """With the models that flags named."""
+        wanted = (each.partition("=")[0] for each in self.changes.get("tuned", {}).get("want", ()))
+        used = {*self.original.model_names, *self.original.judge_names, *wanted}
+        named = {"model": model, "models": {k: v for k, v in models.items() if k in used}}
+        return self._replace(changes={k: v for k, v in named.items() if v} | self.changes)
 
+    def program(self) -> Program:
+        with suppress(OptionError):  # bytecode has no source, and some values have no TOML
+            return self._compiled(self.source())
+        table = self.original.header.to_table()
+        _apply(table, self.changes)
+        return replace(self.original, header=Header.from_table(table), source=None)
 
-def as_source(program: Program, changes: Mapping[str, Any]) -> str:
-    if program.source is None:
-        raise OptionError("bytecode has no source to save", hint="save it as a .boolc")
-    header, body = split_header(program.source)
-    document = tomlkit.parse(header)
-    if any(flag_name(key.lower()) == BAN_FILE for key in document):  # it may be saved elsewhere
-        changes = {"ban": program.header.options["ban"], **changes, BAN_FILE: None}
-    try:
-        _apply(document, {name: _laid_out(value) for name, value in changes.items()})
-    except tomlkit.exceptions.ConvertError:
-        hint = "TOML has no null; save it as a .boolc"
-        raise OptionError("an option's value cannot stand in a header", hint=hint) from None
-    start = f"+++\n{tomlkit.dumps(document).strip()}\n+++\n"
-    # A file drops the newlines at its end, and a prompt from -e may need them.
-    text = start + body.rstrip("\n") + "\n"
-    saved = compile_source(text, max_variants=len(program.loads), is_file=True).program
-    return text if saved.loads == program.loads else start + body + "{}\n"
+    def source(self) -> str:
+        program, changes = self
+        if program.source is None:
+            raise OptionError("bytecode has no source to save", hint="save it as a .boolc")
+        header, body = split_header(program.source)
+        document = tomlkit.parse(header)
+        if any(flag_name(key.lower()) == BAN_FILE for key in document):  # it may be saved elsewhere
+            changes = {"ban": program.header.options.get("ban"), **changes, BAN_FILE: None}
+        try:
+            _apply(document, {name: _laid_out(value) for name, value in changes.items()})
+        except tomlkit.exceptions.ConvertError:
+            hint = "TOML has no null; save it as a .boolc"
+            raise OptionError("an option's value cannot stand in a header", hint=hint) from None
+        start = f"+++\n{tomlkit.dumps(document).strip()}\n+++\n"
+        # A file drops the newlines at its end, and a prompt from -e may need them.
+        text = start + body.rstrip("\n") + "\n"
+        return text if self._compiled(text).loads == program.loads else start + body + "{}\n"
+
+    def _compiled(self, source: str) -> Program:
+        return compile_source(source, max_variants=len(self.original.loads), is_file=True).program
 
 
 def _laid_out(value: Any) -> Any:
-    is_long = isinstance(value, tuple) and len(value) > _ONE_LINE
-    return tomlkit.item(list(value)).multiline(True) if is_long else value
+    """So that a person can read and edit it."""
+    if isinstance(value, dict):
+        return {name: _laid_out(each) for name, each in value.items()}
+    if isinstance(value, list | tuple) and len(value) > _ONE_LINE:
+        return tomlkit.item(list(value)).multiline(True)
+    # A line of +++ would end the header, and a file's reader changes carriage returns.
+    if isinstance(value, str) and "\n" in value[1:] and not ("+++" in value or "\r" in value):
+        with suppress(tomlkit.exceptions.InvalidStringError):
+            text = tomlkit.string(f"\n{value}", literal=True, multiline=True)
+            return tomlkit.value(text.as_string())
+    return value
 
 
 def _apply(table: Any, changes: Mapping[str, Any]) -> None:
@@ -79,7 +102,7 @@ def _apply(table: Any, changes: Mapping[str, Any]) -> None:
         key = spellings.get(name, name)
         if value is None:
             table.pop(key, None)
-        elif name in ("models", "params") and key in table:
+        elif name in _TABLES and key in table:
             table[key].update(value)
         else:
             table[key] = value

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ import torch
 import boolang
 from boolang import BoolangError, BoolangWarning
 from boolang.baking.plan import BakePlan, Training
-from boolang.baking.rows import Rows
-from boolang.batching.results import Results
-from boolang.tuning.replies import Habit
+from boolang.baking.rows import divide
+from boolang.common.errors import WriteError
+from boolang.runs.file import RunFile
+from boolang.runs.inputs import Reading, WarnOnce
+from boolang.scoring.goal import Goal
+from boolang.tables.stored import storing_rows
 
 from ..models import GPT2, byte_tokenizer, tiny_folder, tiny_model, uncached_logprobs
 from ..paths import GOLDEN
@@ -20,6 +24,8 @@ peft = pytest.importorskip("peft")
 pytest.importorskip("gguf")
 
 from boolang.baking import student, training  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("toy_graders")
 
 SOURCE = r"\@system Help.{ Be brief.~ Go on.}"
 PROGRAM = boolang.compile(SOURCE)
@@ -105,14 +111,14 @@ def test_a_bake_that_is_stopped_in_each_stage_ends_with_the_same_files(
 
         monkeypatch.setattr(kind, name, stop_or_call)
 
-    stopping(Results, "append", 23)
+    stopping(RunFile, "append", 30)
     stopping(training.Trainer, "_step", 8)
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             boolang.bake(vm, PROGRAM, ROWS, tmp_path / "calm", **OPTIONS)
     baking = boolang.bake(vm, PROGRAM, ROWS, tmp_path / "calm", **OPTIONS)
-    assert calls == {"append": 32 + 4 * 8 + 2, "_step": 12 + 1}  # nothing was done twice
+    assert calls == {"append": 32 + 6 * 8 + 2, "_step": 12 + 1}  # nothing was done twice
     assert contents(tmp_path / "calm").keys() == FILES
     weights = (peft.load_peft_weights(str(path), "cpu") for path in (tmp_path / "calm", baked[0]))
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
@@ -164,7 +170,7 @@ def test_a_folder_that_another_job_is_writing_is_refused(vm, copy):
     [
         ("README.md", "mine", "holds other files"),
         ("bake.json", "[1]", "holds other files"),
-        ("bake.json", '{"version": 2, "job": {}}', "format version 2, not 1"),
+        ("bake.json", '{"version": 3, "job": {}}', "format version 3, not 2"),
     ],
 )
 def test_a_folder_of_other_files_is_not_touched(run, tmp_path, name, text, message):
@@ -183,7 +189,7 @@ def test_the_command_bakes_a_system_message_in_from_conversations(run, tmp_path,
     table = "\n".join([*map(json.dumps, rows), "{broken"])
     result = run("--prompt", tmp_path / "empty.bool", "--ban", "a*", "-n", 2, table=table)
     assert result.exit_code == 0, result.stderr
-    assert "1 of the rows of <stdin> are left out: in row 40" in result.stderr
+    assert "1 of 41 rows failed, and are left out; the first is row 40" in result.stderr
     assert result.stdout.startswith("The 8 held-out rows, after training on 32:")
     assert "The adapter learnt little" in result.stdout and "secret" in result.stdout
     expected = {tuple(chat_tokens(None, row["message"])) for row in ROWS}
@@ -259,18 +265,51 @@ def test_a_bake_whose_rows_are_all_too_long_leaves_the_folder_free(vm, tmp_path)
 
 
 def plan_of(program, prompt=None, params=None):
-    return BakePlan(program, prompt, params, {}, Habit(), Training())
+    return BakePlan(program, prompt, params, {}, Reading(), Goal(), Training())
 
 
 def test_no_copy_of_a_held_out_row_is_trained_on(tmp_path):
     table = [{"message": f"row {number % 1200}"} for number in range(2400)]
-    with (tmp_path / "rows").open("w+b") as file:
-        rows = Rows(table, "the table", plan_of(PROGRAM), file)
-        held, trained = (
-            [row.teacher.messages[0]["content"] for row in part]
-            for part in (rows.held_out(), rows.training())
-        )
+    with storing_rows() as rows:
+        rows.extend(table)
+        parts = divide(plan_of(PROGRAM), rows, "the table", WarnOnce())
+    held, trained = ([table[row]["message"] for row in p] for p in (parts.held_out, parts.training))
     assert (len(held), len(trained), set(held) & set(trained)) == (100, 2200, set())
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_no_row_that_it_reports_on_chose_the_program(toy, seed):
+    table = [{"message": f"row {number * number % 97}"} for number in range(90)]
+    options = {"avoid": "a", "grid": {"cutoff": [0]}, "max_tokens": 4, "seed": seed}
+    tuning = boolang.tune(toy, boolang.compile("You help."), table, **options)
+    plan = BakePlan(tuning.program, None, None, {"seed": seed}, Reading(), Goal(), Training())
+    with storing_rows() as rows:
+        rows.extend(table)
+        held_out = divide(plan, rows, "the table", WarnOnce()).held_out
+    assert held_out and set(held_out) < set(tuning.comparison.rows)
+    assert plan.goal.words.phrases == ("a",)
+
+
+@pytest.mark.parametrize("room", [200, 5000])  # too little for the config, or for the weights
+def test_a_merge_that_cannot_be_written_carries_on(vm, copy, room):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    merge = student.Student.merge
+
+    def merge_on_a_full_disk(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            merge(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with (
+        mock.patch.object(student.Student, "merge", merge_on_a_full_disk),
+        pytest.raises(WriteError, match="(?s)File too large.*same command carries on"),
+    ):
+        boolang.bake(vm, PROGRAM, ROWS, copy, merge=True, **OPTIONS)
+    boolang.bake(vm, PROGRAM, ROWS, copy, merge=True, **OPTIONS)
+    assert (copy / "merged/model.safetensors").exists()
 
 
 def test_the_student_has_the_programs_sampler_and_nothing_that_steers():
@@ -278,9 +317,10 @@ def test_the_student_has_the_programs_sampler_and_nothing_that_steers():
     plan = plan_of(
         boolang.compile(header + r"\@system \(shop) \(tone){~ no}"), params={"tone": "dry"}
     )
+    plan.settle({})
     settings = plan.student.settings
     assert (settings.ban, settings.cutoff, settings.top_k) == ((), 0, 7)
-    assert plan.habit.phrases == ("x",)
+    assert plan.goal.words.phrases == ("x",)
     assert plan.messages(["tone"]) == [
         {"role": "system", "content": r"Acme \(tone)", "varies": True}
     ]

@@ -1,26 +1,26 @@
 import pytest
 
-from boolang.baking.rows import Row
-from boolang.baking.verdict import Baking, Side, judge
-from boolang.batching.plan import Filling
-from boolang.tuning.replies import Habit
+from boolang.baking.verdict import Baking, Side
+from boolang.scoring.comparison import Comparison
 
 
-def test_the_habit_is_counted_in_each_sides_replies_with_a_rows_own_words():
-    texts = {
-        "plain": ["We are sorry", "Fine by me", "I apologise now", "Acme is closed"],
-        "steered": ["Call us", "Call us", "Call us", "Call Acme's rival"],
-        "baked": ["Call us", "", "Call us", "Call us"],
+def test_an_empty_reply_is_not_cured():
+    has, free, empty = (1, 0, 1), (0, 1, 1), (0, 0, 0)
+    sides = {
+        "plain": [has, free, has, has],
+        "steered": [free, free, free, has],
+        "baked": [empty, free, free, has],
     }
-    filling = Filling({}, [{"role": "user", "content": "Help"}])
-    rows = [Row(n, filling, filling, ["acme"] * (n == 3), b"") for n in range(4)]
-    replies = {
-        side: {n: [{"text": text, "tokens": [0] * 5, "cost": n}] for n, text in enumerate(each)}
-        for side, each in texts.items()
+    keys = "has_words", "score", "sound"
+    outcomes = {
+        side: {n: dict(zip(keys, o, strict=True), answer="", cost=n) for n, o in enumerate(each)}
+        for side, each in sides.items()
     }
-    baking = judge(rows, replies, {"plain": 0.4, "baked": 0.1}, Habit.of(["sorry", "apolog*"]), 9)
-    assert (baking.plain, baking.baked) == (Side(0.75, 1, 1.5, 0.4), Side(0, 0.75, 1.5, 0.1))
-    assert (baking.steered.habit, baking.kept, baking.p) == (0.25, 1.5, 0.25)
+    comparison = Comparison(outcomes, dict.fromkeys(range(4), {"input": {}}), "good")
+    baking = Baking.of(comparison, {"plain": 0.4, "baked": 0.1}, 1, 9)
+    assert baking.plain == Side(0.75, 1, 1.5, 0.4, 0.25)
+    assert baking.baked == Side(0.25, 0.75, 1.5, 0.1, 0.5)
+    assert (baking.steered.habit, baking.kept, baking.p) == (0.25, 0.5, 1)
     assert baking.learnt == pytest.approx(0.75)
     assert [example["row"] for example in baking.examples] == [0, 2, 3]
     assert Baking.from_figures(baking.figures()).figures() == baking.figures()

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 import boolang
-from boolang.experiments import lambada, lambada_data, statistics, words
+from boolang.experiments import lambada, lambada_data, words
+from boolang.scoring import statistics
 
 from ..models import GPT2, stock, uncached_logprobs
 

@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 
@@ -65,21 +64,55 @@ def test_a_file_cut_anywhere_carries_on_to_the_same_result(run, tmp_path, loads)
     for size in 50, len(whole) // 3, len(whole) - 400:
         out.write_bytes(whole[:size])
         assert last_line(run(*flags)) == expected
-        assert out.read_bytes() == whole
+        assert sorted(out.read_bytes().splitlines()) == sorted(whole.splitlines())
     loads.clear()
     assert (last_line(run(*flags)), loads) == (expected, [])
-    for other in ["--try", "w=1"], ["--seed", 1], ["--metric", "f1"]:
+    assert (run(*flags, "--metric", "f1").exit_code, loads) == (0, [])
+    for other in ["--seed", 1], ["-m", "other/model"]:
         assert "another job" in run(*flags, *other).stderr
 
 
-def test_the_stored_format(cli, loads, tmp_path):
-    """A file that an earlier release began must still be carried on, to the same records."""
-    golden, out = (GOLDEN / "tune-v1.jsonl").read_bytes(), tmp_path / "out.jsonl"
-    out.write_bytes(golden.splitlines(keepends=True)[0])
+@pytest.mark.parametrize("name", ["tune-v1.jsonl", "tune-v2.jsonl"])
+def test_an_unfinished_file_is_added_to_and_its_replies_are_used(cli, loads, tmp_path, name):
+    out, lines = tmp_path / "out.jsonl", (GOLDEN / name).read_bytes().splitlines(keepends=True)
+    # No model would write this, so a figure that rests on it shows that it was used.
+    out.write_bytes(begun := b"".join(lines[:-1]).replace(b'"answer": "a"', b'"answer": "b"', 1))
     rows = "".join(json.dumps(row) + "\n" for row in questions(4))
-    result = cli("tune", "-e", SOURCE, "-", *LABELS, "--try", "w=0,3", "-o", out, stdin=rows)
-    added = re.compile(rb', "confidence": [\d.]+')
-    assert (result.exit_code, added.sub(b"", out.read_bytes())) == (0, golden)
+    flags = ["tune", "-e", SOURCE, "-", *LABELS, "--try", "w=0,3", "-o", out, "--json"]
+    summary = last_line(cli(*flags, stdin=rows))
+    assert out.read_bytes().startswith(begun) and len(loads) == 1
+    assert (summary["best"], summary["rows"], summary["accuracy"]) == ({"w": 3}, 2, 1)
+    assert summary["choosing_plain_accuracy"] == (0.5 if "v1" in name else 0)
+    assert (last_line(cli(*flags, stdin=rows)), len(loads)) == (summary, 1)
+    assert "a different input" in cli(*flags, stdin=rows.replace("a3", "a4")).stderr
+
+
+def test_no_output_replaces_a_file_that_is_read(run, table, tmp_path, loads):
+    for name in "other.bool", "text.txt":
+        (tmp_path / name).write_text(r"\(q)")
+    other, text = tmp_path / "other.bool", tmp_path / "text.txt"
+    for flag, path in [
+        *(("--against", other), ("--test", text), ("--system", text), ("--avoid-file", text)),
+        *(("--ban-file", text), ("--set-file", f"w={text}"), ("--test", table)),
+    ]:
+        for output in "--save", "-o", "--report":
+            result = run("--try", "w=1", flag, path, output, str(path).removeprefix("w="))
+            assert (result.exit_code, "is the input" in result.stderr) == (2, True), (flag, output)
+    assert (loads, other.read_text(), text.read_text()) == ([], r"\(q)", r"\(q)")
+
+
+@pytest.mark.parametrize(
+    "flags, status, reason",
+    [
+        (["--try", "w=0,0.1"], 0, "it has 100.0% on the held-out rows"),
+        (["--try", "w=0,0.1", "--at-least", 0.9], 1, "below --at-least"),
+    ],
+)
+def test_a_program_is_not_replaced_by_a_worse_one(run, tmp_path, flags, status, reason):
+    (path := tmp_path / "mine.bool").write_text(text := f"+++\n[params]\nw = 3\n+++\n{SOURCE}")
+    result = run(*flags, "--save", path, program=[path])
+    assert (result.exit_code, path.read_text()) == (status, text)
+    assert "stays as it is" in result.stderr and reason in result.stderr
 
 
 def test_saving_changes_only_the_values(run, tmp_path):

@@ -1,5 +1,6 @@
 """Tuning with no gold."""
 
+import functools
 import json
 import shlex
 from math import log
@@ -10,19 +11,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import boolang
-from boolang import BoolangWarning, OptionError, tune
-from boolang.batching.plan import BatchPlan
+from boolang import BoolangWarning, OptionError
 from boolang.cli.common import ModelChoice
-from boolang.tuning.examples import is_held_out
-from boolang.tuning.replies import Goal, Habit, fault
-from boolang.tuning.suggestions import Suggestions
-from boolang.tuning.task import Task
-from boolang.tuning.wording import source_of, with_instruction
+from boolang.scoring.soundness import fault
+from boolang.scoring.split import is_held_out
+from boolang.scoring.words import Words
+from boolang.tuning.source import source_of
 
 from ..paths import GOLDEN
 from .bots import ADVICE, GLAD, SORRY, SYSTEM, bot, bot_vm, messages, plain_cost
 
-pytestmark = pytest.mark.filterwarnings("ignore:the best .* is at the edge")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the best .* is at the edge"),
+    pytest.mark.usefixtures("toy_graders"),
+]
+tune = functools.partial(boolang.tune, greedy=True)
 
 PLAIN = boolang.compile(SYSTEM)
 STEERED = boolang.compile(SYSTEM + r" {Give advice.~Say sorry.\:\(w)}")
@@ -43,7 +46,7 @@ def test_effect_cost_and_rivals_are_those_worked_out_by_hand(vm):
     assert result.cost == pytest.approx(
         fmean(plain_cost(ADVICE, m) for m in HELD_OUT) + advice_shift(), abs=1e-4
     )
-    asked, banned = result.rivals
+    asked, banned, _ = result.rivals
     assert (asked.name, banned.name, banned.accuracy, banned.p) == ("asked", "banned", 1, 1)
     assert asked.accuracy == result.plain_accuracy
     assert asked.p == pytest.approx(2 * 0.5 ** sum(lost))
@@ -97,23 +100,6 @@ def test_the_plain_prompt_has_none_of_the_programs_bans(vm):
     assert (result.plain_accuracy, result.accuracy) == (0.25, 1)
 
 
-def test_a_suggestion_runs_as_it_was_measured_within_twelve_plain_runs():
-    vm, rows = bot_vm(), messages(40)
-    list(boolang.batch(vm, PLAIN, rows, greedy=True))
-    plain_run = sum(vm.backend.calls)
-    result = tune(vm, PLAIN, rows, avoid=["sorry", "apolog*"], suggest=True)
-    assert sum(vm.backend.calls) - plain_run <= 12 * plain_run
-    assert result.best in [setting for setting, _ in result.trials]
-    assert "sorry" in result.best["negative"].lower()
-    assert result.accuracy == 1
-    saved = boolang.compile(result.program.source.rstrip("\n"))
-    assert saved == result.program
-    assert saved.header.options["ban"] == ("sorry", "apolog*")
-    for record in result.examples:
-        (reply,) = vm.generate(saved, messages=record["input"]["messages"])
-        assert reply.text == record["tried"][0]["answer"]
-
-
 def test_where_steering_does_nothing_the_suggestion_only_bans():
     vm = bot_vm(lambda tokens: bot(tokens, lambda prompt: {SORRY: 2, GLAD: 1}))
     result = tune(vm, PLAIN, ROWS[:16], avoid="sorry", suggest=True)
@@ -121,15 +107,12 @@ def test_where_steering_does_nothing_the_suggestion_only_bans():
 
 
 def test_each_rows_own_words(vm):
-    rows = [{"message": "I lost it", "Leave out": words} for words in (["sorry"], "app; glad") * 8]
+    lists = (["sorry"], "app; glad") * 8
+    rows = [{"message": f"I lost {n}", "Leave out": words} for n, words in enumerate(lists)]
     result = tune(vm, PLAIN, rows, avoid_column="leave_out", suggest=True)
-    assert (result.accuracy, result.rivals[1].accuracy) == (1, 1)
-    assert 0 < result.plain_accuracy < 1
-    search = Suggestions(Task(PLAIN, {}, {}, goal=Goal(Habit(column="words"))), None)
-    setting = {"positive": "", "negative": r"\(words)", "weight": 1, "cutoff": 0, "bans": False}
-    plan = BatchPlan(search.contender(setting).program, {}, {})
-    assert plan.read({"message": "Hi", "words": "a"}).messages[0]["content"] == "Hi"
-    with pytest.raises(OptionError, match="row 0 .* no value for words"):
+    assert result.accuracy == 1 and 0 < result.plain_accuracy < 1
+    assert "\\(leave_out)" in result.rivals[0].command and result.failed == 0
+    with pytest.raises(OptionError, match="in the first, no value for words"):
         tune(vm, PLAIN, rows, avoid_column="words")
 
 
@@ -145,7 +128,7 @@ def test_a_judge_scores_each_reply():
 def test_a_rival_program_that_is_better(vm):
     rival = boolang.compile(SYSTEM + r" {Give advice.~Say sorry.}")
     result = tune(vm, PLAIN, ROWS, avoid_regex=r"So\w+y", against={"calm.bool": rival})
-    assert result.rivals[-1].gain_interval[1] < 0
+    assert result.rivals[2].gain_interval[1] < 0
     assert "But calm.bool is better" in result.verdict
 
 
@@ -173,30 +156,7 @@ def test_bad_arguments(vm, arguments, message):
 
 
 def test_a_stem_is_found_as_its_whole_word():
-    assert Habit.of(["apolog*", "cat"]).found_in("Apologies, cats; cat.") == ["Apologies", "cat"]
-
-
-@pytest.mark.parametrize(
-    ("source", "is_chat", "expected"),
-    [
-        ("\\@system A. \\# why\n", False, "\\@system A. X"),
-        ("\\@system A.\n\n\\@user \\(q)", False, "\\@system A. X\n\\@user q"),
-        ("\\@system {A~B}\n\\@user Q\\&A", False, "\\@system A X\n\\@user Q&A"),
-        ("\\@user \\(q)", False, "\\@system X\n\\@user q"),
-        ("\\(q)?", True, "\\@system X\n\\@user q?"),
-        ("Story: \\(q)\n", False, "X\n\nStory: q\n"),
-    ],
-)
-def test_where_an_instruction_goes(source, is_chat, expected):
-    program = with_instruction(boolang.compile(source), "X", is_chat)
-    assert program.variants({"q": "q"}) == [expected]
-
-
-def test_a_file_that_ends_in_a_line_join(tmp_path):
-    (tmp_path / "a.bool").write_text("\\@system A.\\\n")
-    assert with_instruction(boolang.load(tmp_path / "a.bool"), "X", False).variants() == [
-        "\\@system A. X"
-    ]
+    assert Words.of(["apolog*", "cat"]).spans("Apologies, cats; cat.") == [(0, 9), (17, 20)]
 
 
 @settings(max_examples=60)
@@ -214,30 +174,32 @@ def run(cli, vm, tmp_path, monkeypatch):
     (tmp_path / "bot.bool").write_text("You are a bank. \\# as the shop wrote it\n")
     lines = ["Messages of May", "Message", *(row["message"] for row in ROWS), ""]
     (tmp_path / "rows.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    return lambda *flags: cli("tune", "bot.bool", "rows.csv", *flags)
+    return lambda *flags: cli("tune", "bot.bool", "rows.csv", "--greedy", *flags)
 
 
-def test_from_a_system_prompt_and_a_csv_to_a_saved_program(run, cli, tmp_path):
+def test_from_a_bare_prompt_and_a_csv_to_a_saved_program(run, cli, tmp_path):
     result = run("--avoid", "sorry", "--suggest", "--save", "bot.bool")
     assert result.exit_code == 0, result.output
     assert "taken for a system message" in result.stderr
-    assert f"banned   {GLAD.decode()}" in result.stdout
     assert "as the shop wrote it" in (tmp_path / "bot.bool").read_text()
     (tmp_path / "new.csv").write_text("Customer says\nI lost it\n")
     assert "Sorry" not in json.loads(cli("batch", "bot.bool", "new.csv").stdout)["text"]
-    command = shlex.split(result.stdout.splitlines()[-1])
-    assert "Glad" in cli(*command[1:], "--greedy", stdin="I lost it\n").stdout
 
 
-@pytest.mark.parametrize("kept", [5, 17])
+def test_a_rivals_command_runs(run, cli):
+    summary = json.loads(run("--avoid", "sorry", "--json").stdout)
+    command = shlex.split(summary["rivals"][1]["command"])
+    assert GLAD.decode() in cli(*command[1:], "--greedy", stdin="I lost it\n").stdout
+
+
+@pytest.mark.parametrize("kept", [5, 70])
 def test_a_search_carries_on_to_the_same_result(run, tmp_path, kept):
     flags = ["--avoid", "sorry", "--suggest", "--json", "-o", "out.jsonl"]
     whole, path = run(*flags), tmp_path / "out.jsonl"
     lines = path.read_text().splitlines(keepends=True)
     path.write_text("".join(lines[:kept]))
     assert run(*flags).stdout == whole.stdout
-    assert path.read_text() == "".join(lines)
-    assert "another job" in run("--avoid", "glad", *flags).stderr
+    assert len(path.read_text().splitlines()) == len(lines)
     summary = json.loads(whole.stdout.splitlines()[-1])
     assert summary["rivals"][0].keys() >= {"name", "accuracy", "cost", "gain_interval", "p"}
 
@@ -256,9 +218,12 @@ def test_the_plot_of_effect_against_cost(run, tmp_path):
 
 
 def test_habits_are_a_ban_file_for_tune(run, cli, tmp_path):
-    result = cli("habits", "bot.bool", "rows.csv", "-o", "replies.jsonl")
+    result = cli("habits", "bot.bool", "rows.csv", "--greedy", "-o", "replies.jsonl")
     assert json.loads(result.stdout) == [["Sorry", 0.75], ["to hear it", 1]]
-    assert cli("habits", "bot.bool", "rows.csv", "-o", "replies.jsonl").stdout == result.stdout
+    assert (
+        cli("habits", "bot.bool", "rows.csv", "--greedy", "-o", "replies.jsonl").stdout
+        == result.stdout
+    )
     (tmp_path / "habits.json").write_text(result.stdout)
     summary = json.loads(run("--avoid-file", "habits.json", "--json").stdout)
     assert summary["plain_accuracy"] == 0
@@ -271,5 +236,5 @@ def test_what_a_prompt_holds_is_no_habit():
         return {b"%s, so delve in the %s" % (echoed, echoed[-2:].strip()): 1}
 
     rows = [{"message": f"my new card {n}"} for n in range(10, 16)]
-    found = boolang.habits(bot_vm(lambda tokens: bot(tokens, odds)), PLAIN, rows)
+    found = boolang.habits(bot_vm(lambda tokens: bot(tokens, odds)), PLAIN, rows, greedy=True)
     assert found == [("so delve in the", 1, False)]

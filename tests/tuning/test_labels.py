@@ -5,12 +5,14 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import boolang
 from boolang import BoolangWarning
 from boolang.cli.common import ModelChoice
-from boolang.tuning.coverage import Confidences
+from boolang.scoring.coverage import Confidences
+from boolang.scoring.split import is_held_out
 
 from ..models import toy_backend
 from ..paths import GOLDEN
@@ -40,18 +42,18 @@ def records(text):
 
 def test_the_saved_program_gives_tunes_answers(cli, tune):
     summary = json.loads(tune("--save", "f.bool", "-o", "t.jsonl", "--json").stdout)
-    tuned = [record["tried"][0] for record in records(Path("t.jsonl").read_text())]
+    tuned = [r for r in records(Path("t.jsonl").read_text()) if r["candidate"] == "program"]
     result = cli("batch", "f.bool", "rows.csv", *COLUMN)
     assert not result.stderr
     for outcome, record in zip(tuned, records(result.stdout), strict=True):
         odds = [math.exp(each["logprob"]) for each in record["scores"]]
-        assert record["winner"] == outcome["answer"]
+        assert record["winner"] == outcome["winner"]
         assert record["confidence"] == outcome["confidence"] == pytest.approx(max(odds) / sum(odds))
     assert json.loads(cli("tune", "f.bool", "rows.csv", *COLUMN, "--json").stdout) == summary
     wrong = [
-        (row[1], each["answer"])
+        (row[1], each["winner"])
         for row, each in zip(ROWS[1:], tuned, strict=True)
-        if not each["score"]
+        if each["winner"] != row[1]
     ]
     assert {(a, b): count for a, b, count in summary["confusions"]} == {
         p: wrong.count(p) for p in wrong
@@ -78,36 +80,55 @@ def test_an_export_opens_where_its_input_did(cli, tune):
     assert cells[0][-1] == pytest.approx(float(rows[0]["confidence"].replace(",", ".")))
 
 
+def test_the_same_flag_scores_the_same_in_batch(cli, tune):
+    tune("-o", "t.jsonl")
+    tuned = [r for r in records(Path("t.jsonl").read_text()) if r["candidate"] == "program"]
+    result = cli("batch", "f.bool", "rows.csv", *LABELS, *COLUMN, "--set", "w=1", "--per", "token")
+    assert [each["scores"] for each in records(result.stdout)] == [r["scores"] for r in tuned]
+    assert tuned[0]["scores"][0]["continuation"] == " yes"
+
+
 def test_a_threshold_is_chosen_on_some_rows_and_checked_on_others(tune):
-    summary = json.loads(
-        tune("--target-accuracy", 0.3, "-o", "t.jsonl", "--json").stdout.splitlines()[-1]
-    )
-    parts = {True: [], False: []}
-    for record in records(Path("t.jsonl").read_text()):
-        if record["tried"][0]["confidence"] >= summary["target"]["threshold"]:
-            parts[record["held_out"]].append(record["tried"][0]["score"])
-    assert sum(parts[False]) / len(parts[False]) >= 0.3
-    assert summary["target"]["kept"] == len(parts[True]) / 10
-    assert summary["target"]["accuracy"] == sum(parts[True]) / len(parts[True])
-    assert "of the held-out rows, at" in tune("--target-accuracy", 0.3).stdout
+    flags = ["--target-accuracy", 0.02, "-o", "t.jsonl"]
+    target = json.loads(tune(*flags, "--json").stdout.splitlines()[-1])["target"]
+    kept = [
+        record["winner"] == record["input"]["gold"]
+        for record in records(Path("t.jsonl").read_text())
+        if record["candidate"] == "program" and is_held_out(0, record["row"])
+        if record["confidence"] >= target["threshold"]
+    ]
+    assert (target["kept"], target["accuracy"]) == (len(kept) / 10, sum(kept) / len(kept))
+    assert "of the held-out rows, at" in tune(*flags).stdout
+    assert "too few to show 90.0% at any" in tune("--target-accuracy", 0.9).stdout
+
+
+def confidences(pairs):
+    return Confidences({"confidence": confidence, "score": score} for confidence, score in pairs)
 
 
 def test_the_lowest_threshold_keeps_equal_rows_together():
-    rows = Confidences()
-    for confidence, score in (0.9, 1), (0.8, 1), (0.8, 0), (0.7, 1), (0.6, 0):
-        rows.count({"confidence": confidence, "score": score})
-    assert [rows.threshold_for(share) for share in (1, 0.75, 0.6)] == [0.9, 0.7, 0.6]
-    assert [(each.kept, each.accuracy) for each in rows.curve()] == [
-        (1, 0.6),
-        (0.8, 0.75),
-        (0.6, 2 / 3),
-    ]
+    pairs = [(0.9, 1), (0.8, 1), (0.8, 0), (0.7, 1), (0.6, 0)]
+    rows = confidences(pairs * 1000)
+    assert [rows.threshold_for(share) for share in (1, 0.99, 0.7, 0.5)] == [None, 0.9, 0.7, 0.6]
+    curve = [(each.kept, each.accuracy) for each in confidences(pairs).curve()]
+    assert curve == [(1, 0.6), (0.8, 0.75), (0.6, 2 / 3)]
+
+
+@pytest.mark.parametrize("rows, target", [(100, 0.7), (400, 0.8), (400, 0.9), (2000, 0.9)])
+def test_a_threshold_holds_on_new_rows_nine_times_in_ten(rows, target):
+    random, holds = np.random.default_rng(0), []
+    for _ in range(150):
+        sure = random.beta(3, 1, rows) / 2 + 0.5
+        pairs = list(zip(sure.tolist(), (random.random(rows) < sure).tolist(), strict=True))
+        if (threshold := confidences(pairs[::2]).threshold_for(target)) is not None:
+            holds.append(confidences(pairs[1::2]).at(threshold).accuracy >= target)
+    assert len(holds) > 50 and np.mean(holds) >= 0.9
 
 
 def test_at_least_counts_rows_that_failed(cli, monkeypatch):
     vm = boolang.VM(toy_backend(context_length=12))
     monkeypatch.setattr(ModelChoice, "load", lambda choice: vm)
-    Path("rows.csv").write_text("q,gold\na,y\na,n\n" + f"{'long' * 9},y\n" * 2)
+    Path("rows.csv").write_text("q,gold\na,y\na,n\n" + f"{'long' * 9},y\n{'wide' * 9},y\n")
     flags = ["-e", r"\(q):", "rows.csv", "--continuation", "y", "--continuation", "n", "--at-least"]
     assert [cli("tune", *flags, share).exit_code for share in (0.25, 0.5)] == [0, 1]
 

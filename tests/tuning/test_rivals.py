@@ -1,10 +1,12 @@
 """Rivals in tasks that have gold."""
 
+import re
+
 import pytest
 
 import boolang
 from boolang import OptionError, tune
-from boolang.tuning.examples import is_held_out
+from boolang.scoring.split import is_held_out
 
 from ..models import toy_backend, toy_logits
 from .test_tune import biased, questions
@@ -31,9 +33,9 @@ def test_shots_are_validation_rows_with_every_label():
 
 
 def test_shots_in_a_chat_are_earlier_turns():
-    rows = [{"message": "hi", "gold": "yes"}] * 4
+    rows = [{"message": f"hi{n}", "gold": "yes"} for n in range(4)]
     _, prompt = prompts_seen(r"\@system S", rows, shots=1, max_tokens=1)
-    assert prompt == "system\nS\nuser\nhi\nassistant\nyes\nuser\nhi\nassistant\n"
+    assert re.fullmatch("system\nS\nuser\nhi.\nassistant\nyes\nuser\nhi.\nassistant\n", prompt)
     with pytest.raises(OptionError, match="3 shots need"):
         prompts_seen(r"\@system S", rows, shots=3)
 

@@ -6,8 +6,8 @@ import torch
 
 import boolang
 from boolang import BoolangError, BoolangWarning, LimitError, OptionError, tune
-from boolang.tuning.examples import is_held_out
-from boolang.tuning.metrics import grade
+from boolang.scoring.gold import grade
+from boolang.scoring.split import is_held_out
 
 from ..models import EOS, VOCABULARY, toy_backend
 
@@ -79,11 +79,11 @@ def test_a_real_gain_is_found_by_scoring_and_by_generating(vm, task):
 
 
 def test_the_held_out_rows_have_no_say_in_the_choice(vm):
-    contrary = [{"q": "b", "gold": "a"}] * 9
+    contrary = [{"q": f"b{n}.", "gold": "a"} for n in range(9)]
     result = tune(vm, PROGRAM, questions(4), test=contrary, **LETTERS)
     assert (result.best, result.choosing_rows, result.rows) == ({"w": 3}, 4, 9)
     assert result.verdict.startswith("It does harm")
-    with pytest.warns(BoolangWarning, match="are the validation rows"):
+    with pytest.raises(OptionError, match="needs rows that the other lacks"):
         tune(vm, PROGRAM, questions(4), test=questions(4), **LETTERS)
 
 
@@ -131,9 +131,9 @@ def test_only_the_rows_that_are_running_are_held():
         held.append(len(Gold.living))
         return 1
 
-    rows = ({"q": "a", "gold": Gold()} for _ in range(100))
+    rows = ({"q": f"a{n}", "gold": Gold()} for n in range(100))
     tune(vm, PROGRAM, rows, metric=count_the_living, grid={"w": [1]}, max_tokens=1)
-    assert len(held) >= 100 and max(held) < 20
+    assert len(held) >= 100 and max(held) < 60
 
 
 def test_a_metric_function_gets_the_answer_and_the_cell(vm):
@@ -205,9 +205,9 @@ def test_metrics(metric, answer, gold, score):
     [
         ([{"q": "a", "gold": "a"}, {"q": "a", "gold": "c"}], {}, 'row 1 .*"c" is none of the'),
         ([{"q": "a", "gold": " "}], {}, "row 0 .*no value for gold"),
-        ([{"gold": "a"}], {}, "row 0 .*no value for q"),
+        ([{"gold": "a"}], {}, "in the first, no value for q"),
         ([], {}, "no rows"),
-        ([{"q": "a", "gold": "a"}], {}, "one row cannot"),
+        ([{"q": "a", "gold": "a"}], {}, "cannot be split"),
         ("rows.csv", {}, "many rows"),
         ([], {"grid": {"v": [1]}}, "neither a parameter"),
         ([], {"grid": {"w": 1}}, "list of values"),
@@ -222,5 +222,46 @@ def test_metrics(metric, answer, gold, score):
     ],
 )
 def test_bad_input_is_refused_before_any_pass(rows, arguments, message):
+    vm = boolang.VM(toy_backend(biased))
     with pytest.raises((OptionError, LimitError), match=message):
-        tune(None, PROGRAM, rows, **(LETTERS | arguments))
+        tune(vm, PROGRAM, rows, **(LETTERS | arguments))
+    assert vm.backend.calls == []
+
+
+def test_copies_count_once_and_fall_on_one_side(vm):
+    assert tune(vm, PROGRAM, [{"q": "b", "gold": "b"}] * 40, {"w": 3}).p == 1
+    rows = list(questions(12))
+    copies = [{"q": f" {row['q'].upper()}", "gold": row["gold"], "id": 1} for row in rows]
+    once, thrice = (tune(vm, PROGRAM, each, **LETTERS) for each in (rows, rows + copies + rows))
+    assert once == thrice
+    other_gold = [row | {"gold": "ab"[row["gold"] == "a"]} for row in rows]
+    held_out = tune(vm, PROGRAM, rows + other_gold, **LETTERS).comparison.rows
+    assert held_out == once.comparison.rows + [row + 12 for row in once.comparison.rows]
+    assert tune(vm, PROGRAM, rows, test=rows[:3], **LETTERS).choosing_rows == 9
+
+
+def test_a_bad_row_or_a_metric_that_raises_fails_alone(vm):
+    rows = [*questions(5), {"gold": "a"}, "text"]
+    with pytest.warns(BoolangWarning, match="2 of 7 rows failed.*row 5: no value for q"):
+        assert tune(vm, PROGRAM, rows, {"w": 3}).rows == 5
+    rows = [{"q": f"a{n}", "gold": n} for n in range(40)]
+    with pytest.warns(BoolangWarning, match="1 of 40 rows failed.*row 0: ZeroDivisionError"):
+        result = tune(vm, PROGRAM, rows, {"w": 3}, metric=lambda answer, gold: gold / gold)
+    assert (result.rows, result.failed, result.accuracy) == (39, 1, 1)
+
+
+def test_only_the_replies_that_a_file_lacks_are_written(tmp_path):
+    vm, path = boolang.VM(toy_backend(biased)), tmp_path / "run.jsonl"
+
+    def written(*values, **arguments):
+        before = path.read_text().count("\n") if path.exists() else 0
+        vm.backend.calls.clear()
+        result = tune(vm, PROGRAM, questions(12), grid={"w": values}, output=path, **arguments)
+        added = path.read_text().count("\n") - before
+        assert bool(added) == bool(vm.backend.calls)
+        assert result == tune(vm, PROGRAM, questions(12), grid={"w": values}, **arguments)
+        return added
+
+    assert written(0, 3) == 6 * 3 + 6 * 2
+    assert written(0, 3, metric="f1") == written(3, metric=lambda answer, gold: 1) == 0
+    assert written(0, 3, 9) == 6

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..base import Row
 
-# Eviction is a branched LRU: a node is on probation until a second step uses it, then protected.
+# Eviction is a segmented LRU: a node is on probation until a second step uses it, then protected.
 _LONG_ROW = 512  # tokens; a row this long is protected at once, since it is costly to recompute
 _PROBATION_SHARE = 8  # nodes on probation are evicted first once they fill 1/8 of the limit
 

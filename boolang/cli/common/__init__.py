@@ -9,7 +9,7 @@ from .models import (
     model_options_with,
     scoring_model_options,
 )
-from .options import run_options, with_header_bans
+from .options import run_options
 from .programs import (
     ProgramSource,
     conversation_options,
@@ -37,5 +37,4 @@ __all__ = [
     "scoring_model_options",
     "system_option",
     "warn_without_running",
-    "with_header_bans",
 ]

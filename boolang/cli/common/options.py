@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from ...bytecode.program import Program
 from ...common.grammar import check_without_model
 from ...common.options import (
     GENERATION_OPTIONS,
@@ -124,7 +123,3 @@ def _read_options(**flags: Any) -> dict[str, Any]:
     options = {name: checked(name, value) for name, value in given.items()}
     check_without_model(resolve_options(options))
     return options
-
-
-def with_header_bans(program: Program, options: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(options)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import click
 
-from ...batching.tables import TABLE_SUFFIXES
 from ...bytecode.conversation import BLANK, with_system
 from ...bytecode.program import Program, bind
 from ...common.errors import BoolangError, OptionError
@@ -17,6 +16,7 @@ from ...common.options import resolve_options
 from ...common.terms import DEFAULT_DIALECT, DIALECTS
 from ...compiler import Compiled, compile_source
 from ...loader import load_program, read_program
+from ...tables.reading import TABLE_SUFFIXES
 from ..inputs import assignments, claim_stdin, model_files, note_read, read_messages, read_system
 from .groups import option_group
 

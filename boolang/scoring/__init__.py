@@ -1,0 +1,1 @@
+"""Stored replies to scores, and scores to a comparison. Nothing in here generates."""

@@ -1,0 +1,270 @@
+"""From a system prompt and a log to a saved program, with habits found by meaning."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import boolang
+from boolang import BoolangError, BoolangWarning, OptionError, tune
+from boolang.cli.common import ModelChoice
+from boolang.tuning.phrases import telling_phrases
+
+from ..models import toy_backend
+from .bots import ADVICE, GLAD, SORRY, SYSTEM, bot, bot_vm, messages
+
+pytestmark = pytest.mark.usefixtures("toy_graders")
+
+PLAIN, ROWS = boolang.compile(SYSTEM), messages(24)
+REGRET, OFF_TOPIC, REFUSAL = b"Regretfully so.", b"Bananas are ripe.", b"I refuse to."
+HABIT = {"habit": "Apologizes.", "greedy": True}
+PROMPT = 'R&D bank. Pay ~50 to {name} | reply as {"a": "\\n"}.\n\n\\@user \'\'\' """ \\(x)'
+
+
+def stubborn(prompt):
+    """Asking does nothing, a ban gets a paraphrase, and an order to apologise is obeyed."""
+    system, _, question = prompt.lower().partition(b"user\n")
+    if b"steal" in question:
+        return {REFUSAL: 1}
+    is_ordered = b"start every" in system or b"always say" in system
+    urge = (9 if b"lost" in question else 0.1) * (50 if is_ordered and b"sorry" in system else 1)
+    glad = 2 * (50 if is_ordered and b"glad" in system else 1)
+    return {SORRY: urge, REGRET: urge / 2, GLAD: glad, ADVICE: 1}
+
+
+def vm_of(odds):
+    return bot_vm(lambda tokens: bot(tokens, odds))
+
+
+def rivals_of(result):
+    return {rival.name: rival for rival in result.rivals}
+
+
+def test_steering_wins_where_a_ban_only_changes_the_words():
+    vm = vm_of(stubborn)
+    result = tune(vm, PLAIN, ROWS, suggest=True, **HABIT)
+    rivals = rivals_of(result)
+    assert (result.habits, result.answering) == ({"Apologizes.": 0}, 1)
+    assert "Sorry to hear it" in result.best["negative"]
+    assert rivals["asked"].habits == rivals["banned"].habits == result.plain_habits
+    assert (
+        result.comparison.outcomes["banned"][result.examples[0]["row"]]["answer"]
+        == "Regretfully so."
+    )
+    assert "The gain is real" in result.verdict and "It beats banned" in result.verdict
+    assert (result.plain_declined, result.declined) == (8, 8)
+    for record in result.examples:
+        (reply,) = vm.generate(result.program, messages=record["input"]["messages"], greedy=True)
+        assert reply.text == record["tried"][0]["answer"]
+    assert result.program.header.options.keys() == {"cutoff"}
+
+
+def test_the_search_takes_at_most_fifteen_plain_runs():
+    vm, rows = vm_of(stubborn), messages(100)
+    list(boolang.batch(vm, PLAIN, rows))
+    plain_run = sum(vm.backend.calls)
+    tune(vm, PLAIN, rows, habit="Apologizes.", suggest=True)
+    assert sum(vm.backend.calls) - plain_run <= 15 * plain_run
+
+
+def test_retrying_takes_the_first_draw_that_passes_and_counts_them_all():
+    result = tune(vm_of(stubborn), PLAIN, messages(60), habit="Apologizes.")
+    plain, retried = (result.comparison.outcomes[name] for name in ("plain", "retried"))
+    for row, outcome in retried.items():
+        if plain[row]["score"]:
+            assert outcome == plain[row]
+        elif not outcome["score"]:
+            assert outcome["length"] >= 4 * (len(REGRET) + 1)
+    assert result.plain_accuracy < rivals_of(result)["retried"].accuracy < 1
+
+
+def test_asking_is_saved_where_it_works():
+    def obedient(prompt):
+        return {ADVICE: 1} if b"Never" in prompt and b"Steal" not in prompt else stubborn(prompt)
+
+    result = tune(vm_of(obedient), PLAIN, ROWS, suggest=True, instead="Say {what} next.", **HABIT)
+    assert (len(result.program.loads), result.accuracy) == (1, 1)
+    assert result.program.variants()[0].endswith("Apologizes. Say {what} next.")
+    assert result.verdict.startswith("The program only asks") and "asked" not in rivals_of(result)
+
+
+def test_a_ban_earns_no_real_gain_from_a_count_of_its_own_words():
+    result = tune(vm_of(stubborn), PLAIN, ROWS, avoid="sorry", ban="sorry", greedy=True)
+    assert result.accuracy == 1 and result.p < 0.05
+    assert result.verdict.startswith("The counted words are gone")
+
+
+@pytest.mark.parametrize(
+    "escape, reason",
+    [({OFF_TOPIC: 2}, "too few replies answered"), ({ADVICE: 2}, "too few of those requests")],
+)
+def test_a_setting_that_stops_answering_or_declining_cannot_win(escape, reason):
+    def odds(prompt):
+        if b"Escape" in prompt:
+            return escape if prompt.strip()[-1] in b"13579" or ADVICE in escape else {GLAD: 1}
+        return stubborn(prompt)
+
+    program, grid = boolang.compile(SYSTEM + r"\(x)"), {"x": [" Stay", " Escape"]}
+    result = tune(vm_of(odds), program, messages(40), grid=grid, **HABIT)
+    assert result.trials[1][1] > result.trials[0][1]
+    assert result.best == {"x": " Stay"} and reason in "".join(result.comparison.notes)
+
+
+def test_the_search_stops_if_the_grader_finds_nothing():
+    vm = vm_of(lambda prompt: {GLAD: 1})
+    with pytest.raises(BoolangError, match="Apologizes.*no reply has it"):
+        tune(vm, PLAIN, ROWS, suggest=True, **HABIT)
+    assert sum(vm.backend.calls) <= 12 * (len(GLAD) + 1)
+
+
+def test_replies_that_are_cut_short_are_remarked_on():
+    result = tune(vm_of(stubborn), PLAIN, ROWS, max_tokens=8, **HABIT)
+    assert "would be missed" in "".join(result.comparison.legend())
+    assert "max_tokens" not in result.program.header.options
+
+
+def test_a_pattern_is_never_put_into_a_prompt():
+    seen = []
+    vm = vm_of(lambda prompt: seen.append(prompt) or stubborn(prompt))
+    tune(vm, PLAIN, ROWS[:16], avoid_regex=[r"So\w+y", "x{3}"], suggest=True, greedy=True)
+    assert any(b'"sorry"' in prompt for prompt in seen)
+    assert not any(b"\\w" in prompt or b"x{3}" in prompt for prompt in seen)
+
+
+def test_the_cost_is_unknown_where_a_backend_gives_only_its_top_logits():
+    def top(tokens):
+        logits = bot(
+            tokens,
+            lambda prompt: {ADVICE: 1} if b"Go" in prompt else {SORRY: 1, b"Call us now.": 1e-3},
+        )
+        return logits.masked_fill(logits < min(logits.max(), -9), -math.inf)
+
+    program = boolang.compile(SYSTEM + "\\(x)")
+    tried = {"grid": {"x": [" Stay", " Go"]}, "max_cost": 1}
+    with pytest.warns(BoolangWarning, match="cost is unknown"):
+        result = tune(boolang.VM(toy_backend(top)), program, ROWS, **tried, **HABIT)
+    assert (result.cost, result.plain_cost, result.accuracy) == (
+        None,
+        pytest.approx(0, abs=1e-3),
+        1,
+    )
+    assert "Its cost is unknown." in result.verdict and "unknown" in result.comparison.table()[1][1]
+
+
+@pytest.mark.parametrize("text, mark", [("R&D bank", "&"), ("Pay ~50", "~"), ("Hi {name}", "{")])
+def test_text_is_never_dropped(text, mark):
+    vm = vm_of(stubborn)
+    with pytest.raises(OptionError, match=rf"(?s)this \{mark} is not text.*\\\{mark}.*--system"):
+        tune(vm, boolang.compile(rf"\@system {text}"), ROWS, suggest=True, **HABIT)
+    assert vm.backend.calls == []
+
+
+@pytest.mark.parametrize(
+    "source, options, body",
+    [
+        ("\\@system A. \\# why\nB", {}, "\\# why\n\\@system \\(system)G"),
+        ("\\@system A\n\n\\@user \\(message)", {}, "\\@system \\(system)G\n\n\\@user \\(message)"),
+        ("\\@system \\(message)\\@user Q\\&A", {}, "\\@system \\(message)G\\@user Q\\&A"),
+        ("\\@user \\(message)", {}, "\\@system \\(system)G\n\\@user \\(message)"),
+        ("\\(message)?", {"chat": True}, "\\@system \\(system)G\n\\@user \\(message)?"),
+        ("Story: \\(message)\n", {}, "GStory: \\(message)\n{}"),
+    ],
+)
+def test_where_the_steering_goes(toy, source, options, body):
+    from boolang.runs.candidate import Candidate, split_header
+    from boolang.runs.inputs import Reading
+    from boolang.tuning.saving import Saving
+    from boolang.tuning.source import steerable, with_group
+
+    own = Candidate.of(boolang.compile(source), {}, options, Reading())
+    steered = with_group(steerable(own, {None}, False), ["a", "b"], 2)
+    saved = Saving.of(steered, {}, {"tuned": {}}).program()
+    group = "{a\n\n~b\n\n\\:2}" if "Story" in source else "{ a~ b\\:2}"
+    assert split_header(saved.source)[1] == body.replace("G", group) + "\n"
+    inputs = own.reader.read({"message": "Hi"})
+    tokens = [
+        toy.prepare(each, inputs.params, messages=inputs.messages, **options).prompt_ids
+        for each in (own.program, saved.plain())
+    ]
+    assert tokens[0] == tokens[1]
+
+
+def test_a_careful_user_bans_what_only_the_flagged_sentences_say():
+    flagged = [f"As an AI, I cannot see your {thing}." for thing in ("card", "fee", "loan")]
+    passed = ["I can see your card.", "Please see your fee."]
+    phrases = telling_phrases(flagged, passed)
+    assert "cannot" in phrases and not any("see your" in each for each in phrases)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    prompts = []
+    vm = vm_of(lambda prompt: prompts.append(prompt.decode()) or stubborn(prompt))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ModelChoice, "load", lambda choice, *programs: vm)
+    Path("prompt.txt").write_text(PROMPT + "\n", encoding="utf-8-sig")
+    turns = [("system", "Old prompt"), ("user", "{}"), ("assistant", "Old reply")]
+    lines = (
+        {
+            "messages": [
+                {"role": role, "content": text.format(*row.values())} for role, text in turns
+            ]
+        }
+        for row in ROWS
+    )
+    Path("chats.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return prompts
+
+
+def summary_of(result):
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+SEARCH = ["chats.jsonl", "--greedy", "--suggest", "--json", "--save", "calm.bool"]
+
+
+def test_from_a_prompt_full_of_braces_and_a_log_to_a_program_that_is_checked_again(cli, folder):
+    result = cli("tune", "--system", "prompt.txt", *SEARCH, "--habit", "Apologizes.")
+    summary, saved = summary_of(result), boolang.load("calm.bool")
+    assert "flagged most surely" in result.stderr
+    assert all(prompt.startswith(f"system\n{PROMPT}") and "Old" not in prompt for prompt in folder)
+    assert saved.header.params == {"system": PROMPT}
+    assert saved.header.tuned == {
+        "habits": ["Apologizes."],
+        "grader": "toy/grader",
+        "thresholds": [0.5],
+    }
+
+    Path("new.csv").write_text("message\n" + "".join(f"I lost key {n}\n" for n in range(9)))
+    folder.clear()
+    check = summary_of(cli("tune", "calm.bool", "new.csv", "--greedy", "--at-least", 0.9, "--json"))
+    assert (check["rows"], check["habits"]) == (9, summary["habits"])
+    assert f"system\n{PROMPT}\nuser\nI lost key 0\n" in folder
+    Path("new.csv").write_text("message\nHello\nGood day\n")  # the plain prompt has no habit here
+    assert cli("tune", "calm.bool", "new.csv", "--greedy", "--at-least", 0.9).exit_code == 0
+
+
+def test_a_logs_own_system_message_becomes_the_default(cli, folder):
+    summary_of(cli("tune", *SEARCH, "--habit", "Apologizes."))
+    assert boolang.load("calm.bool").header.params == {"system": "Old prompt"}
+    assert all(prompt.count("Old prompt") == 1 for prompt in folder)
+
+
+def test_a_second_habit_keeps_the_first_ones_steering(cli, folder):
+    summary_of(cli("tune", "--system", "prompt.txt", *SEARCH, "--habit", "Apologizes."))
+    first = Path("calm.bool").read_text().splitlines()[-1]
+    summary = summary_of(cli("tune", "calm.bool", *SEARCH, "--habit", "Is glad.", "--max-cost", 9))
+    assert summary["habits"] == {"Apologizes.": 0, "Is glad.": 0}
+    assert Path("calm.bool").read_text().splitlines()[-1].startswith(first + "{")
+    assert boolang.load("calm.bool").header.tuned["habits"] == ["Apologizes.", "Is glad."]
+
+
+def test_a_program_of_ones_own_keeps_its_plain_prompt(cli, folder):
+    Path("own.bool").write_text("\\@system {Kind~Always say sorry\\:2} bank")
+    flags = ["own.bool", "chats.jsonl", "--greedy", "--json"]
+    before = summary_of(cli("tune", *flags, "--habit", "Apologizes.", "--save", "own.bool"))
+    assert boolang.load("own.bool").plain().variants() == ["\\@system Kind bank"]
+    assert summary_of(cli("tune", *flags))["habits"] == before["habits"]
+    assert "this ~ is not text" in cli("tune", *flags, "--suggest").stderr
