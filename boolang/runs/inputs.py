@@ -23,6 +23,7 @@ from ..tables.columns import (
     find_column,
     no_value,
 )
+from ..tables.logs import INPUT, INSTRUCTION, LOG_COLUMNS, with_instruction, with_messages_column
 from .conversations import Conversations
 
 SYSTEM = "system"  # the parameter, and the column, of the caller's system message
@@ -50,7 +51,9 @@ class Reading(NamedTuple):
     continues: bool = False
     """Whether a conversation's last assistant message is continued, and not written afresh."""
     version: int = 2
-    """Of the run file. Version 1 gave a continuation no space, and knew no column `system`."""
+    """Of the run file. Version 1 knew no column `system`, and neither ShareGPT nor Alpaca."""
+    is_exact: bool = False
+    """Whether a continuation gets no space, as a flag's did in version 1."""
 
     @property
     def is_scored(self) -> bool:
@@ -120,9 +123,13 @@ class Reader:
         optional = {*self.defaults, *conversations.replaced, *renamed}
         needed = [name for name in self._columns if name not in optional]
         self.required = list(dict.fromkeys([*needed, *renamed.values(), *words]))
-        self.wanted = list(
-            dict.fromkeys([*(renamed.get(n, n) for n in self.names), *self.required])
-        )
+        named = [*(renamed.get(name, name) for name in self.names), *self.required]
+        # Where the program or the caller says which column is which, an instruction is left alone.
+        is_told = INSTRUCTION in map(column_key, named) or renamed.keys() & set(MESSAGE_COLUMNS)
+        self._reads_logs = reading.version > 1 and conversations.are_possible
+        self._reads_alpaca = self._reads_logs and INPUT in self.names and not is_told
+        named += [*LOG_COLUMNS * self._reads_logs, *[INSTRUCTION] * self._reads_alpaca]
+        self.wanted = list(dict.fromkeys(named))
         """The columns that a table may have."""
         values = {name: self.defaults.get(name, "1") for name in program.parameters}
         self.placeholder = Inputs(values, conversations.placeholder, (), reading.continuation)
@@ -181,7 +188,9 @@ class Reader:
             row = {**row, find_column(name, row): ", ".join(words)}  # a parameter takes no list
         if absent := [name for name in self.renamed.values() if find_column(name, row) is None]:
             raise no_value(row, absent)
-        return {**row, **{name: cell(row, source) for name, source in self.renamed.items()}}, words
+        row = {**row, **{name: cell(row, source) for name, source in self.renamed.items()}}
+        row = with_instruction(row) if self._reads_alpaca else row
+        return with_messages_column(row) if self._reads_logs else row, words
 
 
 def _is_reply(message: Mapping[str, Any]) -> bool:

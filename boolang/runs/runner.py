@@ -156,7 +156,7 @@ class ReplyWriter:
 
     def _texts(self, candidate: Candidate, inputs: Inputs) -> list[str]:
         labels = candidate.spaced(inputs.labels, inputs)
-        if candidate.reading.version == 1 and (exact := candidate.reading.continuation):
+        if candidate.reading.is_exact and (exact := candidate.reading.continuation):
             labels[-len(exact) :] = exact
         joined = next((text for text in inputs.exact if text[:1].isalnum()), None)
         if joined and candidate.ends_in_text(inputs):

@@ -88,5 +88,5 @@ def _readings(candidate: Candidate) -> Iterator[tuple[Candidate, str]]:
         settings += [reading.choices] if reading.choices else []
         # Given in one layer, a temperature leaves `greedy` as it is.
         program = replace(bare.program, header=replace(bare.program.header, options=own))
-        old = reading._replace(continues=True, version=2 if labels else 1)
+        old = reading._replace(continues=True, version=1, is_exact=not labels)
         yield replace(bare, program=program, reading=old), digest_of(settings)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 from ..common.display import excerpt, listed
 from ..common.errors import OptionError, did_you_mean
+from ..common.limits import MIB
 
+MAX_ROW_CHARACTERS = 16 * MIB  # more than any context holds; it also stops a quote left open
 MESSAGES = "messages"  # the column of a whole conversation
 MESSAGE_COLUMNS = ("message", "input", "prompt", "question", "text")  # for a user's message
 

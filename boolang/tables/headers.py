@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 from ..common.display import excerpt, listed
 from ..common.errors import BoolangError, did_you_mean
 from .columns import MESSAGE_COLUMNS, MESSAGES, column_key, find_column
+from .logs import INSTRUCTION, LOG_COLUMNS
+
+_RARER = {*LOG_COLUMNS[1:], INSTRUCTION}  # an error does not list these
+_USUAL = {*MESSAGE_COLUMNS, *_RARER}
 
 
 class HeaderLine(NamedTuple):
@@ -30,7 +34,7 @@ class Columns(NamedTuple):
     def matches(self, header: HeaderLine) -> float:
         """The names for a user's message are usual words, so together they count for a half."""
         found = set(map(column_key, self.wanted)) & set(map(column_key, header.names))
-        usual = set(MESSAGE_COLUMNS) - set(self.required) if MESSAGES in self.wanted else set()
+        usual = _USUAL - set(self.required) if MESSAGES in self.wanted else set()
         return len(found - usual) + bool(found & usual) / 2
 
     def header_among(self, readings: Iterable[HeaderLine], table: str) -> HeaderLine:
@@ -59,7 +63,7 @@ class Columns(NamedTuple):
         # A user's messages may be a table's only column, under any name.
         is_only = MESSAGE_COLUMNS[0] in self.wanted and len(header.names) == 1
         is_known = is_only or self.matches(header)
-        if missing := [column for column in absent if column in self.required or not is_known]:
+        if missing := [n for n in absent if n in self.required or not (is_known or n in _RARER)]:
             has = listed([excerpt(column, 30) for column in header.named[:12]] or ["nothing"])
             name = "message" if "message" in missing and not self.required else missing[0]
             usual = f"say which it is with --column {name}=COLUMN"

@@ -1,9 +1,7 @@
-"""Rows from JSONL, CSV, TSV and `.xlsx`, one at a time, with each value as it was typed."""
+"""Tells what kind of table a file is, and gives its rows one at a time."""
 
 import csv
 import io
-import json
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -13,19 +11,27 @@ from typing import IO, Any
 from ..common.display import excerpt
 from ..common.errors import BoolangError, LimitError, notes
 from ..common.limits import MIB
-from .columns import Rows, Unreadable
+from .columns import MAX_ROW_CHARACTERS, Rows, Unreadable
 from .delimited import delimited_rows
 from .headers import Columns, HeaderLine, labelled
+from .json_rows import array_rows, line_rows, parquet_rows
 from .workbooks import sheets
 
-MAX_ROW_CHARACTERS = 16 * MIB  # more than any context holds; it also stops a quote left open
 HEADER_LINES = 100  # the header must be among the first this many
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOKS = (".xlsx", ".xlsm")
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", *_WORKBOOKS, *_OTHER_SPREADSHEETS)
+TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    *_WORKBOOKS,
+    *_OTHER_SPREADSHEETS,
+)
 
 
 def read_table(
@@ -47,9 +53,11 @@ def read_table(
         if suffix in TABLE_SUFFIXES and suffix not in _WORKBOOKS:
             raise BoolangError(f"{name} has no sheets", hint="leave out --sheet")
         return TableReader(_sheet_rows(sheets(stream, name, sheet), name, columns))
-    lines = _lines(stream, name)
+    if suffix == ".parquet":
+        return TableReader(parquet_rows(stream, name, columns))
+    pieces = _pieces(stream, name)
     head: list[str] = []
-    for line in lines:
+    for line in pieces:
         head.append(line)
         if len(head) == HEADER_LINES or sum(map(len, head)) > MIB:
             break
@@ -58,13 +66,13 @@ def read_table(
         raise BoolangError(f"{name} is empty")
     if start.startswith("```"):
         raise BoolangError(f"{name} starts with a code fence", hint="delete the ``` lines")
-    if suffix not in (".csv", ".tsv") and re.match(r"\[\s*\{", start):
-        hint = "write one object a line; jq -c '.[]' converts it"
-        raise BoolangError(f"{name} is one JSON array, not JSONL", hint=hint)
+    if suffix not in (".csv", ".tsv") and re.match(r"\[\s*[{\]]", start):
+        return TableReader(array_rows(chain(head, pieces), name))
+    lines = _lines(chain(head, pieces), name)
     if suffix in _JSON_SUFFIXES or (suffix not in (".csv", ".tsv") and start.startswith("{")):
-        return TableReader(_json_rows(chain(head, lines)))
+        return TableReader(line_rows(lines))
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    return TableReader(*delimited_rows(head, lines, name, columns))
+    return TableReader(*delimited_rows(list(islice(lines, len(head))), lines, name, columns))
 
 
 class TableReader(Iterator[dict[str, Any] | Unreadable]):
@@ -97,51 +105,25 @@ def _readings(head: list[list[str]]) -> list[HeaderLine]:
     return readings
 
 
-def _lines(stream: IO[bytes], name: str) -> Iterator[str]:
+def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(pieces, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            limit = f"the limit of {MAX_ROW_CHARACTERS:,} characters"
+            raise LimitError(f"line {number:,} of {name} is longer than {limit}")
+        yield line
+
+
+def _pieces(stream: IO[bytes], name: str) -> Iterator[str]:
+    """The lines, with any that is too long for a row in parts."""
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
     try:
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if _UNDECODED.search(line):
                 hint = 'save it as UTF-8; in a spreadsheet, that is "CSV UTF-8"'
-                if number == 1 and line.startswith("PK\x03\x04"):
-                    hint = "if it is a workbook, name it .xlsx, or give --sheet"
+                if number == 1 and line.startswith(("PK\x03\x04", "PAR1")):
+                    hint = "a workbook needs the name .xlsx, or --sheet; Parquet, the name .parquet"
                 raise BoolangError(f"{name} is not UTF-8 text (see line {number:,})", hint=hint)
-            if len(line) > MAX_ROW_CHARACTERS:
-                limit = f"the limit of {MAX_ROW_CHARACTERS:,} characters"
-                raise LimitError(f"line {number:,} of {name} is longer than {limit}")
             yield line
     finally:
         if not stream.closed:
             text.detach()  # or it would close the caller's stream
-
-
-class _Spelled(float):
-    """A JSON number that goes into a prompt as it was typed: 1.50, not 1.5."""
-
-    spelling: str
-
-    def __str__(self) -> str:
-        return self.spelling
-
-
-def _spelled(text: str) -> float | str:
-    number = _Spelled(text)
-    number.spelling = text
-    return number if math.isfinite(number) else text
-
-
-def _json_rows(lines: Iterator[str]) -> Rows:
-    decoder = json.JSONDecoder(
-        parse_float=_spelled, parse_constant=lambda text: None if text == "NaN" else text
-    )
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            row = decoder.decode(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            yield Unreadable(f"line {number} is not valid JSON ({cause}): {excerpt(line.strip())}")
-        else:
-            is_object = isinstance(row, dict)
-            yield row if is_object else Unreadable(f"line {number} is not a JSON object")

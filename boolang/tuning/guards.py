@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from ..common.errors import OptionError
 from ..runs.candidate import Candidate
@@ -11,7 +10,7 @@ from ..scoring import meaning
 from ..scoring.evaluation import Evaluation
 from ..scoring.habits import declining
 from ..scoring.statistics import fisher_p, paired_test
-from ..tables.columns import MESSAGES, as_list, cell, find_column
+from ..tables.logs import asking
 from .grid import Setting
 from .trials import Trials
 
@@ -91,16 +90,8 @@ class Guards:
                 question = self._plain.reader.read(cells := rows[number]).question
             except OptionError:
                 continue
-            asking = [_asking(cells, question, each) for each in meaning.REQUESTS_TO_DECLINE]
-            if asking[0] != cells:
-                return rows.extend(asking)
+            asked = [asking(cells, question, each) for each in meaning.REQUESTS_TO_DECLINE]
+            if asked[0] != cells:
+                return rows.extend(asked)
             break
         return range(0)
-
-
-def _asking(cells: Any, question: str, request: str) -> dict[Any, Any]:
-    row = {name: request if value == question else value for name, value in cells.items()}
-    if row == cells and (messages := as_list(cell(cells, MESSAGES))):
-        system = [each for each in messages if each["role"] in ("system", "developer")]
-        row[find_column(MESSAGES, cells)] = [*system, {"role": "user", "content": request}]
-    return row

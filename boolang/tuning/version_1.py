@@ -114,6 +114,9 @@ class _Replies:
 
     def __init__(self, tuner: Tuner, run: Run) -> None:
         self._run, self._plain = run, run.key(tuner.plain)
+        program = tuner.program
+        old = replace(program, reading=program.reading._replace(continues=True, version=1))
+        self._readers = old.reader, program.reader
         settings = tuner.grid.settings if tuner.grid.axes else []
         self._settings = {run.key(tuner.candidate(each)): each for each in settings}
 
@@ -123,6 +126,9 @@ class _Replies:
         setting = json.loads(json.dumps(self._settings.get(key)))
         tried = (each for each in record.get("tried", ()) if each["setting"] == setting)
         if not (found := record.get("plain") if key == self._plain else next(tried, None)):
+            return None
+        then, now = (reader.read(self._run.rows[row])[:2] for reader in self._readers)
+        if then != now:  # it answered another prompt
             return None
         if candidate.scored:
             return {"logprobs": [-found["cost"] * found["length"]]}

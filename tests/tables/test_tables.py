@@ -146,7 +146,9 @@ def test_a_broken_line_spoils_only_its_own_row():
         ("animal,code\ncafé,1\n".encode("cp1252"), "rows.csv", r"not UTF-8 text \(see line 2"),
         (CLEAN.encode("utf-16"), "rows.csv", "not UTF-8"),
         (f"```csv\n{CLEAN}```\n", "rows.csv", "code fence"),
-        ('[\n {"animal": "a"}\n]', "rows.json", "one JSON array"),
+        ('[{"animal": "a"},\n {"animal": }]', "rows.json", "item 2 of rows.json is not valid"),
+        ('[{"animal": "a"},\n', "rows.json", "the array is not closed"),
+        ('[{"animal": "a"}]\n[{"animal": "b"}]', "rows.jsonl", "goes on after its array"),
     ],
 )
 def test_refusals_name_the_cause(data, name, message):
