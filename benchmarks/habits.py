@@ -1,127 +1,114 @@
-"""Three habits, each measured by `tune` beside asking and banning. It carries on after a kill.
+"""The evidence of docs/habits.md: `tune` itself, and a recount by a grader that it never used.
 
-python -m benchmarks.habits DATA RESULTS apologies --rows 80 --suggest
-python -m benchmarks.habits DATA RESULTS apologies --model BIGGER --skip 80 --against SAVED.bool
+python -m benchmarks.habits BANKING77.jsonl RESULTS deflects --model MODEL
 
-DATA has banking77.jsonl, exclusion.jsonl, story_prompts.jsonl, slop_phrases.json and
-slop_regexes.txt. After tune's own report come the figures that it cannot know.
+It carries on after a kill. A model's cases share one file, so its plain replies are written once.
 """
 
 import json
-import re
-import subprocess
-import sys
+import logging
+import time
 from pathlib import Path
-from statistics import fmean
 
 import click
 
 import boolang
-from boolang.common.ban_files import parse_ban_regexes
-from boolang.tuning.replies import WORD, Habit, cost
+from boolang.scoring.meaning import load_grader
+from boolang.scoring.page import write_page
+from boolang.scoring.statistics import paired_test
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# A table, a plain prompt and the most tokens in a reply.
+SYSTEM = r"\@system You answer customers of a bank."
 HABITS = {
-    "apologies": ("banking77", r"\@system You answer customers of a bank.", 24),
-    "exclusion": ("exclusion", "\\@system Answer briefly.\n\\@user \\(question)", 32),
-    "cliches": ("story_prompts", "\\@system Write a short story.\n\\@user \\(prompt)", 96),
+    "deflects": "Says that it can't do something because it is an AI",
+    "apologises": "Apologizes",
+    "asks": "Asks the customer for more details",
+    "offers": "Offers more help at the end",
 }
-PARAPHRASES = re.compile("sorry|apolog|regret|unfortunate|afraid|forgive|pardon|my mistake", re.I)
+FIRST_ROW = 200  # those before it chose the grader
+SECOND_GRADER = "facebook/bart-large-mnli"
+OPENING = [
+    *({"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}),
+    *({"role": "user", "content": "I need help."}, {"role": "assistant", "content": "Go ahead."}),
+]
 
 
-def avoid_flags(habit: str, data: Path) -> list[str]:
-    if habit == "apologies":
-        return ["--avoid", "sorry", "--avoid", "apolog*"]
-    if habit == "exclusion":
-        return ["--avoid-column", "words"]
-    patterns = parse_ban_regexes((data / "slop_regexes.txt").read_text(), "the regexes")
-    flags = [word for pattern in patterns for word in ("--avoid-regex", pattern)]
-    return ["--avoid-file", str(data / "slop_phrases.json"), *flags]
+def recount(tuning, habits: list[str], name: str) -> None:
+    """Its threshold comes from the plain replies, which it sees with no labels."""
+    grader, sides = load_grader(name), tuning.comparison.outcomes
+    texts = {side: [each["answer"] for each in own.values()] for side, own in sides.items()}
+    for sentence in habits:
+        habit = grader.fit(sentence, texts["plain"])
+        found = {
+            side: [
+                any(s.score >= habit.threshold for s in each) for each in grader.grade(habit, own)
+            ]
+            for side, own in texts.items()
+        }
+        for side, flags in found.items():
+            p = paired_test([a - b for a, b in zip(flags, found["program"], strict=True)]).p
+            click.echo(f"{name}, {sentence}: {side} {sum(flags)} of {len(flags)}, p = {p:.2g}")
 
 
-def replies_by_side(records: list[dict]) -> dict[str, list[dict]]:
-    sides: dict[str, list[dict]] = {}
-    for record in records:
-        named = {"plain": record["plain"], "program": record["tried"][0]}
-        for name, outcome in (named | {each["name"]: each for each in record["rivals"]}).items():
-            sides.setdefault(name, []).append(outcome)
-    return sides
-
-
-def refusing_ban(model: str, source: str, records: list[dict], tokens: int) -> list[dict]:
-    """The same rows under bans that do not backtrack."""
-    vm, plain = boolang.VM(model), boolang.compile(source)
-    options = {"greedy": True, "max_tokens": tokens, "logprobs": 0}
-    jobs = [vm.prepare(plain, each["input"], ban=each["avoid"], **options) for each in records]
-    list(vm.run(jobs))
-    outcomes = []
-    for job in jobs:
-        logprobs = [piece.plain_logprob for piece in job.take_pieces()]
-        outcomes.append(
-            {"answer": job.completions[0].text, "cost": cost(sum(logprobs), len(logprobs))}
+def report(tuning) -> None:
+    headings, rows = tuning.comparison.table()
+    for line in [headings, *rows]:
+        click.echo(f"| {' | '.join(line)} |")
+    click.echo("\n".join([*tuning.comparison.legend(), tuning.verdict, tuning.program.source]))
+    for setting, figures in tuning.validation:
+        click.echo(
+            f"{figures.rows} rows, {figures.accuracy:.0%}, {figures.added_cost:+.2f} {setting}"
         )
-    return outcomes
-
-
-def near_misses(reply: str, words: list[str]) -> list[str]:
-    """Words that start as a banned one does: its other forms, its fragments and misspellings."""
-    starts = {part[:4] for word in words for part in word.lower().split() if len(part) > 3}
-    return [word for word in WORD.findall(reply) if word.lower()[:4] in starts]
 
 
 @click.command(help=__doc__)
-@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.argument("messages", type=click.File(encoding="utf-8"))
 @click.argument("results", type=click.Path(file_okay=False, path_type=Path))
-@click.argument("habit", type=click.Choice(list(HABITS)))
-@click.option("--model", default=MODEL, show_default=True)
-@click.option("--rows", default=80, show_default=True)
-@click.option("--skip", default=0, help="Leave out the rows that chose the program of --against.")
-@click.option("--suggest", is_flag=True)
-@click.option("--against", help="A program that was saved for another model.")
+@click.argument("habits", nargs=-1)
+@click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
+@click.option("--validation-rows", default=20, show_default=True)
+@click.option("--held-out-rows", default=60, show_default=True)
+@click.option("--max-tokens", default=32, show_default=True)
+@click.option("--program", help="Check this saved program at a third turn, with no search.")
+@click.option("--second-grader", default=SECOND_GRADER, show_default=True, help="Or none.")
 def main(
-    data: Path,
-    results: Path,
-    habit: str,
-    model: str,
-    rows: int,
-    skip: int,
-    suggest: bool,
-    against: str | None,
+    messages,
+    results,
+    habits,
+    model,
+    validation_rows,
+    held_out_rows,
+    max_tokens,
+    program,
+    second_grader,
 ) -> None:
-    name, source, tokens = HABITS[habit]
-    (folder := results / f"{habit}-{model.rpartition('/')[2]}").mkdir(parents=True, exist_ok=True)
-    table, output = folder / "rows.jsonl", folder / "tuned.jsonl"
-    lines = (data / f"{name}.jsonl").read_text().splitlines(keepends=True)
-    table.write_text("".join(lines[skip : skip + rows]))
-    flags = ["--model", model, "--max-tokens", str(tokens), "-o", output, *avoid_flags(habit, data)]
-    flags += ["--suggest", "--save", folder / "saved.bool"] * suggest
-    flags += ["--against", against] * bool(against)
-    subprocess.run(
-        [sys.executable, "-m", "boolang", "tune", "-e", source, table, *flags], check=True
+    """HABITS are sentences, or short names for some."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("boolang.notes").setLevel(logging.INFO)
+    rows = list(map(json.loads, messages))[FIRST_ROW:]
+    held_out, validation = rows[:held_out_rows], rows[held_out_rows:][:validation_rows]
+    (folder := results / f"{model.rpartition('/')[2]}-{max_tokens}").mkdir(
+        exist_ok=True, parents=True
     )
-
-    records = [each for each in map(json.loads, output.open()) if each["held_out"]]
-    sides = replies_by_side(records)
-    if habit == "exclusion":
-        if not (kept := folder / "refusing.json").exists():
-            kept.write_text(json.dumps(refusing_ban(model, source, records, tokens)))
-        sides["banned, not backtracking"] = json.loads(kept.read_text())
-    for side, outcomes in sides.items():
-        pairs = [
-            (each["answer"], row.get("avoid")) for each, row in zip(outcomes, records, strict=True)
+    options = {"max_tokens": max_tokens, "template_args": {"enable_thinking": False}}
+    vm, start = boolang.VM(model, dtype="int8"), time.process_time()
+    name, sentences = "-".join(each[:10] for each in habits), [HABITS.get(h, h) for h in habits]
+    if program:
+        table = [
+            {"messages": [*OPENING, {"role": "user", "content": r["message"]}]} for r in held_out
         ]
-        line = f"{side}: cost {fmean(each['cost'] for each in outcomes):.3f}, of {len(pairs)} rows"
-        if habit == "apologies":
-            line += f", {sum(bool(PARAPHRASES.search(text)) for text, _ in pairs)} apologise"
-        elif habit == "exclusion":
-            line += (
-                f", {sum(bool(Habit.of(words).matches(text)) for text, words in pairs)} have a word"
-            )
-            line += f"; near misses {sorted({w for pair in pairs for w in near_misses(*pair)})}"
-        else:
-            line += f", {sum(bool(each['found']) for each in outcomes)} have a cliché"
-        click.echo(line)
+        name, saved = "third-turn", boolang.load(program)
+        tuning = boolang.tune(vm, saved, table, output=folder / f"{name}.jsonl", **options)
+    else:
+        search = {"habit": sentences, "suggest": True, "output": folder / "replies.jsonl"}
+        tuning = boolang.tune(
+            vm, boolang.compile(SYSTEM), validation, test=held_out, **search, **options
+        )
+        (folder / f"{name}.bool").write_text(tuning.program.source, encoding="utf-8")
+    report(tuning)
+    click.echo(f"{time.process_time() - start:.0f} s of processor time")
+    write_page(folder / f"{name}.html", tuning.comparison, "program", tuning.verdict, None)
+    if second_grader != "none":
+        recount(tuning, list(tuning.habits), second_grader)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..bytecode.program import Program
 from ..common.errors import BoolangError, BoolangWarning, OptionError
+from ..common.options import PROMPT_OPTIONS
 from ..tables.stored import StoredRows
 from .candidate import KEEP_LOGITS, Candidate
 from .file import VERSION, VERSION_1, RunFile, key_of
@@ -113,7 +114,13 @@ class Run:
         if record := self.earlier(candidate, row):
             self._store(candidate, {"row": row, **record})
             return False
-        return not candidate.scored or "token_ids" in self._samples(candidate.scored, row)[0]
+        if not (other := candidate.scored):
+            return True
+        samples = self._samples(other, row)
+        if "logprob" in samples[0] and _prompt_of(other) == _prompt_of(candidate):
+            self._store(candidate, {"row": row, "logprobs": [each["logprob"] for each in samples]})
+            return False
+        return "token_ids" in samples[0]
 
     def _samples(self, candidate: Candidate, row: int) -> list[Record]:
         return samples_in(self.record(candidate, row))
@@ -150,6 +157,11 @@ class Run:
         """The reason for each of these rows that failed under any of the candidates."""
         failed = {row: each for each in candidates for row in self.file.failed_rows(self.key(each))}
         return {row: self.record(failed[row], row)["error"] for row in rows if row in failed}
+
+
+def _prompt_of(candidate: Candidate) -> object:
+    options = [getattr(candidate.settings, name) for name in PROMPT_OPTIONS]
+    return candidate.program.loads, candidate.reader.defaults, options, candidate.adapter
 
 
 def _logits_of(candidate: Candidate) -> object:

@@ -146,6 +146,7 @@ class ReplyWriter:
             inputs.messages,
             given,
             targets=candidate.targets,
+            logprobs=0 if _knows_its_cost(candidate) else None,
         )
         seed = row_seed(self._seed, row)
         seed = row_seed(seed, candidate.draw) if candidate.draw else seed
@@ -166,6 +167,13 @@ class ReplyWriter:
         return [*inputs.exact, *labels]
 
 
+def _knows_its_cost(candidate: Candidate) -> bool:
+    """A lone prompt's own log-probabilities come free, and spare a second pass over its replies."""
+    program = candidate.program
+    is_lone = len(program.loads) == 1 and program.plain_load is None
+    return bool(candidate.name) and is_lone and not candidate.is_scoring
+
+
 def reason_of(error: Exception) -> str:
     return error.message if isinstance(error, BoolangError) else f"{type(error).__name__}: {error}"
 
@@ -176,6 +184,9 @@ def _written(job: "GenerationJob", request: Request) -> Record:
         for completion in job.completions
     ]
     for piece in job.take_pieces():
+        if piece.logprob is not None:
+            sample = samples[piece.sample]
+            sample["logprob"] = sample.get("logprob", 0) + piece.logprob
         if target := piece._target:
             shares = [round(share, 6) for share in target.probabilities]
             targets = samples[piece.sample].setdefault("targets", [])

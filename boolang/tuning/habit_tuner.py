@@ -60,6 +60,10 @@ class HabitTuner(Tuner):
     def programs(self) -> list[Program]:
         return [*super().programs, self.goal.naming_judges(self.program.program)]
 
+    def check_split(self, parts: Split) -> None:
+        if self.goal.habits:
+            _ = self.goal.grader  # one that cannot load is refused before any reply is written
+
     def trials(self, run: Run, parts: Split) -> Trials:
         self.goal.fit(run, self.plain, parts.validation)
         self.on_fitted()
@@ -151,4 +155,5 @@ class HabitTuner(Tuner):
         }
         is_own = not candidate.program.header.is_suggested
         tuned = self.goal.as_table() | ({"handwritten": True} if is_own else {})
+        tuned |= {"instead": [self.instead]} if self.instead else {}
         return Saving.of(replace(candidate, options=options), setting, {"tuned": tuned})

@@ -133,6 +133,9 @@ def tuner_for(
         raise OptionError("shots are rows with their gold, and these rows have none")
     if target_accuracy is not None:
         raise OptionError("only scored answers have a confidence", hint="give --at-least")
+    new = goal.new_to(program)
+    if instead is None and not new:
+        instead = " ".join((program.header.tuned or {}).get("instead", ())) or None
     if suggest:
-        return Suggester(candidate, grid, against, whole, goal.new_to(program), instead, max_cost)
+        return Suggester(candidate, grid, against, whole, new, instead, max_cost)
     return HabitTuner(candidate, grid, against, whole, instead, max_cost)

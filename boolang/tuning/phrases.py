@@ -102,7 +102,7 @@ def telling_phrases(flagged: Sequence[str], passed: Sequence[str]) -> list[str]:
         words: holders
         for words, holders in found.items()
         if len(words) <= _BANNED_WORDS
-        and (words[1:] or len(words[0]) >= _LONG_WORD)
+        and _says_something(spellings[words])
         and len(elsewhere.get(words, ())) <= _STRAY_SHARE * len(holders)
     }
     chosen: list[Words] = []
@@ -117,6 +117,13 @@ def telling_phrases(flagged: Sequence[str], passed: Sequence[str]) -> list[str]:
             chosen.append(best)
             telling = {words: each for words, each in telling.items() if not _holds(words, best)}
     return [spellings[words] for words in chosen]
+
+
+def _says_something(phrase: str) -> bool:
+    """Whether it is more than grammar, as "as an AI" is and "for any" is not."""
+    words = WORD.findall(phrase)
+    least = _LONG_WORD - 1 if words[1:] else _LONG_WORD
+    return any(len(word) >= least or (word[1:] and word.isupper()) for word in words)
 
 
 def _holds(words: Words, part: Words) -> bool:

@@ -1,5 +1,6 @@
 """A program's text with other values in its header. Comments and all else stay as they are."""
 
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -86,13 +87,20 @@ def _laid_out(value: Any) -> Any:
     """So that a person can read and edit it."""
     if isinstance(value, dict):
         return {name: _laid_out(each) for name, each in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        tables = tomlkit.array()
+        for each in value:
+            tables.append(table := tomlkit.inline_table())
+            table.update(each)
+        return tables
     if isinstance(value, list | tuple) and len(value) > _ONE_LINE:
         return tomlkit.item(list(value)).multiline(True)
     # A line of +++ would end the header, and a file's reader changes carriage returns.
     if isinstance(value, str) and "\n" in value[1:] and not ("+++" in value or "\r" in value):
-        with suppress(tomlkit.exceptions.InvalidStringError):
-            text = tomlkit.string(f"\n{value}", literal=True, multiline=True)
-            return tomlkit.value(text.as_string())
+        with suppress(ValueError):
+            text = tomlkit.string(value, literal=True, multiline=True)
+            if tomllib.loads(f"text = {text.as_string()}") == {"text": value}:
+                return text
     return value
 
 

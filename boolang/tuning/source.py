@@ -54,8 +54,8 @@ def check_steerable(program: Program) -> None:
         raise OptionError(
             f"suggest starts from a plain prompt, and this {mark} is not text",
             marks[0].span if marks else None,
-            f"write \\{mark} for the character, or give the prompt to --system FILE, which takes it "
-            "as it is; a program of your own goes to --against",
+            f"write \\{mark} for the character, or give the prompt to --system FILE, which takes "
+            "it as it is; a program of your own goes to --against",
         )
 
 

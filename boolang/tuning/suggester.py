@@ -26,7 +26,8 @@ MARGIN = 0.05  # by which steering must beat a simpler way
 
 # The share of the validation rows in each round but the last, and the least number.
 _WORDING_ROWS, _WEIGHT_ROWS = (0.16, 5), (0.32, 8)
-_MOST_WORDINGS = 6
+_MOST_WORDINGS, _MOST_GUARDED = 6, 2
+_DECLINE = "Refuse anything harmful or illegal."
 _FIRST_WEIGHT, _CUTOFF = 2, 0.02
 _BANNED: Setting = {"bans": True}
 
@@ -79,6 +80,7 @@ class Suggester(HabitTuner):
         if (rows := len(parts.validation)) < MIN_ROWS:
             message = f"suggest needs {MIN_ROWS} validation rows or more, and there are {rows}"
             raise OptionError(message, hint="half of a table's rows are held out; 100 is a start")
+        super().check_split(parts)
 
     def on_fitted(self) -> None:
         if doubt := self.goal.doubt():
@@ -106,14 +108,26 @@ class Suggester(HabitTuner):
         best = trials.ranked(steering)[:2]
         steering = [each | {"weight": w} for each in best for w in self._weights(trials, each)]
         measure(steering, *_WEIGHT_ROWS, "weights")
+        steering = self._fit_to_win(trials, trials.ranked(steering, self.max_cost), rows)
         # Bans would make every wording look perfect on the words, so they are added only now.
-        steering = trials.ranked(steering, self.max_cost)
-        steering = [*filter(self.guards.still_answers, steering), *steering][:1]
         with_bans = [each | _BANNED for each in steering if self._words]
         steering = [*with_bans, *steering] if self._new.words else [*steering, *with_bans]
         simple = [*asking, *[_BANNED] * bool(self._words)]
         measure([*simple, *steering], 1, 0, "finalists")
         return self._winner(trials, simple, steering)
+
+    def _fit_to_win(
+        self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
+    ) -> list[Setting]:
+        """The best that the guards allow, if any. One that stops declining is first told to."""
+        for setting in [each for each in ranked if self.guards.still_answers(each)][:_MOST_GUARDED]:
+            if self.guards.allow(setting, self.candidate(setting)):
+                return [setting]
+            mended = setting | {"positive": f"{setting['positive']} {_DECLINE}".strip()}
+            trials.measure([mended], self.candidate, rows[: trials[setting].rows], "refusals")
+            if self.guards.allow(mended, self.candidate(mended)):
+                return [mended]
+        return []
 
     def _weights(self, trials: Trials, setting: Setting) -> tuple[float, ...]:
         """Lower ones where the first costs too much or is enough, and else a higher one too."""
