@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from .tuning import habits, tune
     from .vm import VM, Scheduler
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _LAZY = {
     "Backend": ".backends.base",

@@ -11,7 +11,7 @@ from ..bytecode.program import Program
 from ..common.errors import BoolangError, LimitError
 from ..runtime.policy import Policy
 from .model import ModelArgument, reader_for
-from .reader import MASK, Reader
+from .reader import MASK, MaskReader
 from .settings import DEFAULT_TOP, MAX_PREDICTIONS, options_for, whole_number
 from .variants import Segments, bind_plain, coalesced, named, text_of, without_last_spaces
 
@@ -59,7 +59,7 @@ class FillRequest:
         self._top = whole_number("top", top, least=1)
         self._count = _count_masks(self._variants)
 
-    def run(self, model: Reader) -> Filling:
+    def run(self, model: MaskReader) -> Filling:
         encoded = [_tokens_and_masks(model, *variant) for variant in enumerate(self._variants)]
         sequences = [sequence for sequence, _ in encoded]
         fillers: dict[int, list[Filler]] = {}  # in the order of filling
@@ -77,7 +77,7 @@ class FillRequest:
         words = [model.tokenizer.spell(best.token_id) for best, *_ in in_place]
         return Filling(_written_in(self._variants[0], words), in_place, list(fillers))
 
-    def _best(self, model: Reader, logprobs: Tensor) -> list[Filler]:
+    def _best(self, model: MaskReader, logprobs: Tensor) -> list[Filler]:
         top = logprobs.topk(min(self._top, len(logprobs)))
         best = [
             Filler(model.tokenizer.decode([token], special=True), token, math.exp(logprob))
@@ -124,7 +124,7 @@ def _around_masks(variant: Segments) -> list[Segments]:
 
 
 def _tokens_and_masks(
-    model: Reader, register: int, variant: Segments
+    model: MaskReader, register: int, variant: Segments
 ) -> tuple[list[int], list[int]]:
     """The tokens and the masks' places. A tokenizer cuts its text at a mask just as this does."""
     what = named(register, variant)

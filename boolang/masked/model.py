@@ -8,7 +8,7 @@ import torch
 from ..backends.devices import choose_device, parse_dtype
 from ..bytecode.program import Program
 from ..common.errors import OptionError
-from .reader import Reader, cannot_fill
+from .reader import MaskReader, cannot_fill
 from .settings import DEFAULT_MASKED_MODEL
 
 
@@ -40,7 +40,7 @@ class MaskedModel:
         network, tokenizer = load_pretrained(
             name, place, weights, trust_remote_code=trust_remote_code, model_class=loader
         )
-        self._reader = Reader(name, network, tokenizer, loader.has_head)
+        self._reader = MaskReader(name, network, tokenizer, loader.has_head)
 
     def __repr__(self) -> str:
         return f"<MaskedModel {self._reader.name}>"
@@ -49,7 +49,9 @@ class MaskedModel:
 ModelArgument = MaskedModel | str | os.PathLike[str] | None
 
 
-def reader_for(program: Program, model: ModelArgument, predicts: bool, **loading: Any) -> Reader:
+def reader_for(
+    program: Program, model: ModelArgument, predicts: bool, **loading: Any
+) -> MaskReader:
     """The given model, or the header's, or the default. A wrong kind is refused unloaded."""
     model = model or program.header.model or DEFAULT_MASKED_MODEL
     if isinstance(model, MaskedModel):

@@ -24,7 +24,7 @@ MASK = re.compile(r"\[MASK\]|<mask>")  # either spelling stands for any model's 
 _BATCH_TOKENS = 2048
 
 
-class Reader:
+class MaskReader:
     def __init__(self, name: str, network: Any, tokenizer: Any, has_head: bool) -> None:
         self.name, self._network, self._has_head = name, network, has_head
         self.tokenizer = TransformersTokenizer(tokenizer)

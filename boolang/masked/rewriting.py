@@ -19,7 +19,7 @@ from ..runtime.encoding import check_unicode
 from ..runtime.policy import Policy
 from . import settings
 from .model import ModelArgument, reader_for
-from .reader import Reader
+from .reader import MaskReader
 from .settings import DEFAULT_HIDE, DEFAULT_PASSES, DEFAULT_RATE, MAX_PREDICTIONS, TEXT
 from .variants import Segments, bind_plain, named, text_of, without_last_spaces
 from .windows import SMALLEST_WINDOW, windows
@@ -127,7 +127,7 @@ class RewriteRequest:
             message = f"the text does not have {listed(absent)}, which it is to keep"
             warnings.warn(BoolangWarning(message), stacklevel=4)
 
-    def run(self, model: Reader) -> Iterator[Pass]:
+    def run(self, model: MaskReader) -> Iterator[Pass]:
         draft = _Draft(self, model)
         return (draft.revise(number) for number in range(self.passes))
 
@@ -174,7 +174,7 @@ class _Blank(NamedTuple):
 
 
 class _Draft:
-    def __init__(self, request: RewriteRequest, model: Reader) -> None:
+    def __init__(self, request: RewriteRequest, model: MaskReader) -> None:
         self._request, self._model = request, model
         self._mask_id = model.mask_id
         self._frames = []

@@ -15,7 +15,7 @@ from ..common.errors import BoolangError, LimitError, ModelError, OptionError
 from ..runtime.encoding import check_unicode
 from . import settings, vectors
 from .model import ModelArgument, reader_for
-from .reader import MASK, Reader
+from .reader import MASK, MaskReader
 from .settings import DEFAULT_LAYERS, MAX_SENSES
 from .variants import Segments, bind_plain, named, text_of, up_to, without_last_spaces
 from .words import WORD
@@ -98,7 +98,7 @@ class SensesRequest:
             raise OptionError(f"gamma must be a number above 0, not {brief(gamma)}")
         self._gamma = gamma
 
-    def run(self, model: Reader) -> Senses:
+    def run(self, model: MaskReader) -> Senses:
         located = []
         for register, variant in enumerate(self._variants):
             start, end = self._found[register].span()
@@ -174,7 +174,7 @@ def _find(
 
 
 def _locate(
-    model: Reader, variant: Segments, start: int, end: int, what: str
+    model: MaskReader, variant: Segments, start: int, end: int, what: str
 ) -> tuple[list[int], slice]:
     """The whole variant's tokens, and those that hold its characters from `start` to `end`."""
     tokens = model.encode(variant, what, starts=True)

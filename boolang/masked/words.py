@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..common.bans import UNSPACED_SCRIPTS, Matcher
-from .reader import Reader
+from .reader import MaskReader
 
 WORD = regex.compile(r"(\w+(?:['’]\w+)*)")
 
@@ -36,7 +36,7 @@ def with_capitals(word: str, pattern: str) -> str:
 class Vocabulary:
     """The tokens that may stand where a word stood."""
 
-    def __init__(self, model: Reader, bans: Sequence[str] = ()) -> None:
+    def __init__(self, model: MaskReader, bans: Sequence[str] = ()) -> None:
         self._tokenizer = model.tokenizer
         self._spellings = spellings = model.spellings
         words = {text[1:] for text in spellings if text[:1] == " " and is_plain(text[1:])}

@@ -13,7 +13,7 @@ _BARE_VALUE = re.compile(r"[^>:,\[\n]*")  # read backwards: a number, or a tagge
 _NAMES_A_TOOL = re.compile(r'name"\s*:\Z')
 
 
-class Place(NamedTuple):
+class JsonPosition(NamedTuple):
     """The key or the value that a text ends in, and where it starts."""
 
     start: int
@@ -56,7 +56,7 @@ class Exemptions:
             if inner.ban == match.ban and inner.start <= start
         )
 
-    def place(self, text: str) -> Place:
+    def place(self, text: str) -> JsonPosition:
         brackets: list[str] = []
         for mark in _JSON_MARK.finditer(text):
             if mark["open"] is not None:
@@ -64,10 +64,10 @@ class Exemptions:
                 is_item = before.endswith(",") and brackets[-1:] == ["["]
                 is_tool = self._has_tools and _NAMES_A_TOOL.search(before[-30:])
                 is_value = is_item or (before[-1:] in ":[" and not is_tool)
-                return Place(mark.start(), True, is_value)
+                return JsonPosition(mark.start(), True, is_value)
             if mark[0] in "[{":
                 brackets.append(mark[0])
             elif mark[0] in "]}":
                 del brackets[-1:]
         bare = _BARE_VALUE.findall(text[::-1])[0].rstrip()
-        return Place(len(text) - len(bare), False, True)
+        return JsonPosition(len(text) - len(bare), False, True)

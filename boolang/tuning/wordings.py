@@ -23,13 +23,13 @@ _QUOTED_WORDS = 14
 _ANY_PLACE = "Give confident, practical advice."
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     order: str
     instead: str
 
 
-_START = _Place('Start every reply with "{}".', "Begin with the answer itself.")
-_END = _Place('End every reply with "{}".', "Stop as soon as you have answered.")
+_START = _Position('Start every reply with "{}".', "Begin with the answer itself.")
+_END = _Position('End every reply with "{}".', "Stop as soon as you have answered.")
 
 
 class Wordings:
@@ -117,7 +117,7 @@ def _up_to_words(text: str, words: Words) -> list[tuple[int, int]]:
 
 def _quote(
     texts: Sequence[str], spans: Sequence[Sequence[tuple[int, int]]]
-) -> tuple[str, _Place] | None:
+) -> tuple[str, _Position] | None:
     """The most typical of the spans, and where in a reply they mostly stand.
 
     It ends before any word that no other reply has there, which might be a customer's own.

@@ -110,6 +110,16 @@ def test_two_workers_carry_on_a_local_job_and_one_is_killed(with_ray, cli, tiny,
     assert not any("dashboard.py" in title for title in titles.values())
 
 
+def test_a_tuning_keeps_its_workers_through_its_rounds(with_ray, cli, tiny, tmp_path):
+    table = tmp_path / "rows.csv"
+    table.write_text("q,gold\n" + "".join(f"q{n},{'ab'[n % 2]}\n" for n in range(12)))
+    flags = ["tune", "-e", r"{\(q)~\:\(w)}:", table, "--model", tiny, "--device", "cpu", "--json"]
+    flags += ["--choice", "a", "--choice", "b", "--try", "w=0,1,9"]
+    with started(*flags, "--ray") as job:
+        stdout, stderr = job.communicate()
+    assert (job.returncode, stdout) == (0, cli(*flags).stdout), stderr
+
+
 def test_a_running_cluster_lends_its_gpu_and_a_workers_refusal_comes_back(with_ray, tmp_path):
     """The GPU is only declared to Ray, so this checks the scheduling and not the arithmetic."""
     table, out = write_animals(tmp_path / "rows.csv", 3), tmp_path / "out.jsonl"
