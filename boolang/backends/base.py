@@ -42,6 +42,7 @@ class Backend(ABC):
     """A model. Subclass it, call `__init__` with a tokenizer, and write `logits`."""
 
     _model_name = ""  # for explanations, where the backend knows it
+    _shape: tuple[int, ...] = ()  # likewise its layers and their width, which outlast a new name
 
     max_rows: int = 128
     """The VM stops adding samples to a step at this many rows. One sample may have more."""

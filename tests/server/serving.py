@@ -83,8 +83,8 @@ def letters_vm(function=letters, **settings):
 
 
 @contextmanager
-def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", params=(), **limits):
-    """The VM, as the model `name`, and the sources in `files` under their names. It is not run."""
+def listening(vm, files=None, api_key=None, hosts=(), origins=(), params=(), **limits):
+    """The VM, as the model `toy`, and the sources in `files` under their names. It is not run."""
     programs = {
         name: boolang.compile(source) if isinstance(source, str) else source
         for name, source in (files or {}).items()
@@ -92,7 +92,7 @@ def listening(vm, files=None, api_key=None, hosts=(), origins=(), name="toy", pa
     aliases = load_aliases(vm, vm._engine.bound, programs.values())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site = Site(listener.getsockname()[1], vm.backend)
-        catalogue = Catalogue(name, programs, Limits(**limits), aliases, dict(params))
+        catalogue = Catalogue("toy", programs, Limits(**limits), aliases, dict(params))
         site.server = Server(vm, catalogue, listener, Access.of(api_key, hosts, origins))
         yield site
 

@@ -33,7 +33,7 @@ class Family:
     def __init__(self, name):
         self.model = Model(ChatBackend(name))
         self.tokenizer = self.model.tokenizer
-        self.syntax = learn_syntax(self.tokenizer, [EOS], "toy")
+        self.syntax = learn_syntax(self.model.backend)
 
     def compile(self, lark):
         return Constraint.compile(lark, self.model.byte_vocabulary, [EOS], [False])

@@ -9,7 +9,14 @@ import pytest
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 
-from .chat_models import chat_vm  # noqa: E402
+from transformers import AutoTokenizer  # noqa: E402
+
+import boolang  # noqa: E402
+from boolang.backends.tokenizer import TransformersTokenizer  # noqa: E402
+from boolang.server.tools import syntax  # noqa: E402
+
+from ..models import SMOL  # noqa: E402
+from .chat_models import ChatBackend, chat_vm  # noqa: E402
 from .serving import letters_vm, serving  # noqa: E402
 
 
@@ -292,11 +299,38 @@ def test_a_schema_that_the_template_fails_on_reaches_it_flat(sites):
     assert f'"note": {json.dumps(note)}' in sites("fussy").backend.prompt
 
 
-def test_smollm2_is_told_of_its_tools_in_the_system_message():
+@pytest.mark.parametrize("kind", ["folder", "gguf"])
+def test_a_backend_knows_its_model_s_shape(kind, tiny, tmp_path):
+    if kind == "gguf":
+        pytest.importorskip("llama_cpp")
+        pytest.importorskip("gguf")
+        from ..backends.gguf.files import twin, write_gguf
+
+        tiny = write_gguf(tmp_path / "renamed.gguf", twin())
+    assert boolang.VM(tiny, device="cpu").backend._shape == (2, 32)
+
+
+def test_smollm2_is_known_by_what_it_is():
+    def model(shape, context, tokenizer=None):
+        backend = ChatBackend("plain")
+        backend._shape, backend.context_length = shape, context
+        backend.tokenizer = tokenizer or backend.tokenizer
+        return backend
+
+    own = TransformersTokenizer(AutoTokenizer.from_pretrained(SMOL))  # every size has the same
+    assert syntax.learn_syntax(model((24, 2048), 8192, own)).instructions
+    smaller, older = model((32, 960), 8192, own), model((24, 2048), 2048, own)
+    for other in (smaller, older, model((24, 2048), 8192)):
+        with pytest.raises(boolang.ModelError, match="has no tools"):
+            syntax.learn_syntax(other)
+
+
+def test_smollm2_is_told_of_its_tools_in_the_system_message(monkeypatch):
+    monkeypatch.setattr(syntax, "_is_large_smollm2", lambda backend: True)
     call = f'{{"name": "weather", "arguments": {_JSON}}}'
     script = f"<tool_call>[{call}, {call}]</tool_call>"
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
-    with serving(chat_vm("plain"), name="smollm2-1.7b-instruct.gguf") as site:
+    with serving(chat_vm("plain")) as site:
         (choice,) = ask(site, script, messages, model=None)
         assert gist(choice) == ("", [("weather", PARIS)] * 2, "tool_calls")
         result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "4"}

@@ -57,6 +57,7 @@ class LlamaCppBackend(Backend):
         tokenizer = GgufTokenizer(model)
         super().__init__(tokenizer, model.context_length or None, tokenizer.end_ids)
         self._model_name, self.sampling_defaults = os.fspath(path), _declared_sampling(model)
+        self._shape = tuple(int(model.setting(n) or 0) for n in ("block_count", "embedding_length"))
         self.caches_prefixes = not model.is_recurrent  # its state cannot drop a wrong draft
         self.memory_budget = _budget(model)
         self._cell_limit = context.cell_limit = int(self.memory_budget) // max(1, self._token_bytes)

@@ -54,6 +54,7 @@ class TransformersBackend(Backend):
         self.encoder_decoder = framing.encoder_decoder
         self.sampling_defaults = families.declared_sampling(model)
         self._model_name = getattr(model.config, "name_or_path", "")
+        self._shape = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
 
         device, devices = model.device, {parameter.device for parameter in model.parameters()}
         weights = parse_dtype(dtype, device) or model.dtype

@@ -34,7 +34,7 @@ class Processor:
     def __init__(self, catalogue: Catalogue, vm: VM, can_chat: bool) -> None:
         self._catalogue, self._limits = catalogue, catalogue.limits
         self._tokenizer, self._reads_prompt_apart = vm.tokenizer, vm.backend.encoder_decoder
-        self._vm, self._tool_use, self._can_chat = vm, ToolUse(vm, catalogue.model), can_chat
+        self._vm, self._tool_use, self._can_chat = vm, ToolUse(vm), can_chat
         # An agent sends the same tools at every turn.
         self._log_once = lru_cache(maxsize=1024)(partial(log.warning, "%s"))
 

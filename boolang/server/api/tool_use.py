@@ -17,14 +17,14 @@ from .tool_fields import Function
 
 
 class ToolUse:
-    def __init__(self, vm: VM, model: str) -> None:
-        self._vm, self._model = vm, model
+    def __init__(self, vm: VM) -> None:
+        self._vm = vm
 
     @cached_property
     def _syntax(self) -> CallSyntax | str:
         """Or why there is none."""
         try:
-            return learn_syntax(self._vm.tokenizer, self._vm.backend.eos_ids, self._model)
+            return learn_syntax(self._vm.backend)
         except ModelError as error:
             return str(error)
 

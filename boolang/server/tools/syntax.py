@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import regex
 
 from ...common.errors import BoolangError, ModelError
-from ...vm import Tokenizer
+from ...vm import Backend, Tokenizer
 from .lark import CALL_ID, CALL_ID_PATTERN, split_at
 from .notations import JsonNotation, Notation, QuotedNotation, TaggedNotation, Tool
 
@@ -132,8 +132,7 @@ _HERMES = CallSyntax(
 
 
 # SmolLM2-1.7B-Instruct was trained on this notation, which its model card gives. Its template has
-# no tools, and is the same as that of the smaller models, which were not: only the name tells.
-_SMOLLM2_NAME = re.compile(r"smollm2.1.7b", re.IGNORECASE)
+# no tools, and is the same as that of the smaller models, which were not.
 _SMOLLM2 = replace(
     _HERMES,
     opening='<tool_call>[{"name": "',
@@ -149,12 +148,18 @@ _SMOLLM2 = replace(
 )
 
 
-def learn_syntax(tokenizer: Tokenizer, eos_ids: Collection[int], model: str) -> CallSyntax:
+def _is_large_smollm2(backend: Backend) -> bool:
+    """The first SmolLM-1.7B, which knows no tools, differs only in its short context."""
+    has_its_shape = backend._shape == (24, 2048) and backend.tokenizer.size == 49152
+    return has_its_shape and (backend.context_length or 0) >= 8192
+
+
+def learn_syntax(backend: Backend) -> CallSyntax:
     """A ModelError says why this model cannot call tools."""
-    probe = _Probe(tokenizer, eos_ids)
+    probe = _Probe(backend.tokenizer, backend.eos_ids)
     prompt = probe.render([])
     if prompt is None or _NAME not in prompt:
-        if _SMOLLM2_NAME.search(model):
+        if _is_large_smollm2(backend):
             return _SMOLLM2
         raise ModelError(
             "this model's chat template has no tools",
