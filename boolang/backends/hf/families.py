@@ -24,6 +24,7 @@ PADDED_FAMILIES = frozenset(
 ENCODER_DECODER_FAMILIES = frozenset({"t5", "mt5", "bart", "pegasus"})  # not their decoders alone
 UNCACHED_FAMILIES = frozenset({"openai-gpt", "xlnet", "xlm"})
 
+_SCALED_EMBEDDINGS = {"Gemma2TextScaledWordEmbedding", "Gemma3TextScaledWordEmbedding"}
 _TRIE_LAYERS = {"full_attention", "sliding_attention"}
 # Padding would shift any other kind, such as one that attends in blocks of positions.
 _PADDED_LAYERS = _TRIE_LAYERS | {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
@@ -120,7 +121,8 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_stock_embedding(module: nn.Module) -> bool:
-    return type(module) is nn.Embedding and module.max_norm is None and _is_plain(module)
+    is_embedding = type(module) is nn.Embedding or type(module).__name__ in _SCALED_EMBEDDINGS
+    return is_embedding and module.max_norm is None and _is_plain(module)
 
 
 def _is_plain(module: Any) -> bool:

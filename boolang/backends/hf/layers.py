@@ -82,13 +82,15 @@ class KernelEmbedding(_KernelLayer):
 
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False  # PEFT reads these
 
-    def __init__(self, matrix: Matrix, padding_idx: int | None, dtype: torch.dtype) -> None:
+    def __init__(self, matrix: Matrix, stock: Any, dtype: torch.dtype) -> None:
         super().__init__(matrix, dtype)
         self.num_embeddings, self.embedding_dim = matrix.outputs, matrix.inputs
-        self.padding_idx = padding_idx
+        self.padding_idx = stock.padding_idx
+        self.embed_scale = getattr(stock, "embed_scale", None)  # Gemma's
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.matrix.rows(tokens).to(self.dtype)
+        rows = self.matrix.rows(tokens).to(self.dtype)
+        return rows if self.embed_scale is None else rows * self.embed_scale.to(self.dtype)
 
 
 def converted_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PackedLayer:

@@ -22,12 +22,12 @@ from ..memory import explained_memory
 from . import native
 from .adapters import Adapter, find_adapter, optional_file, without_wrapper
 from .families import check_generates
-from .native.models import has_native_pass
+from .native.models import native_family
 from .sharing import Provenance, checkpoint_id, share_weights
 from .sizing import check_fits, default_dtype
 
 # In these, no buffer or constant depends on the type that the model was made in.
-_NARROW_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_NARROW_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "granite")
 _FILE_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
@@ -100,7 +100,7 @@ def _load_narrow(load: Callable[..., Any], name: str, config: Any) -> Any:
         return None
     model = load(dtype=dtype)
     # A fine-tune's config often names the type of its base, and then this load has rounded it.
-    return model if has_native_pass(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
+    return model if native_family(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
 
 
 def _file_types(name: str) -> set[str]:

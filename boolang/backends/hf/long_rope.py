@@ -33,6 +33,7 @@ class LongRopeRunner(Runner):
         self._rotary = _Rotary(self._body.rotary_emb)
         self._short_length, self._short, self._long = short_length, short, long
         self.path, self.caches_prefixes = short.path, short.caches_prefixes
+        self.computes_in_float32 = short.computes_in_float32
         self.token_bytes, self.row_bytes = short.token_bytes, short.row_bytes
 
     def last_logits(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor:

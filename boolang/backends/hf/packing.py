@@ -14,6 +14,7 @@ from .adapters import pinned_modules
 from .families import is_stock_embedding, is_stock_linear
 from .layers import KernelEmbedding, KernelLinear, converted_linear
 from .native.matrix import Arena, Matrix, narrowest_exact_type
+from .native.models import may_shift_logits
 
 
 class _Place(NamedTuple):
@@ -48,6 +49,15 @@ def skeleton_copy(model: Any, pack: bool) -> Any:
         if shared.get(id(module)) is not module:
             module.training = False
     return skeleton
+
+
+def drop_modules(model: Any, paths: tuple[str, ...]) -> None:
+    """Let go of modules that will never run, and offer their weights to no other model."""
+    for path in paths:
+        model.set_submodule(path, nn.Identity())
+    sources = getattr(model, "_boolang_sources", {})
+    for name in [name for name in sources if name.startswith(paths)]:
+        del sources[name]
 
 
 def pack_modules(model: Any, dtype: torch.dtype, pack: bool) -> None:
@@ -116,6 +126,7 @@ def pack_for_kernel(
     uses = Counter(tensor.data_ptr() for _, tensor in tensors if type(tensor.data) is Tensor)
     del tensors
     is_owned, arena = getattr(model, "_boolang_owned", False), Arena()
+    may_shift = whole and may_shift_logits(model)
     ties: dict[object, list[_Place]] = defaultdict(list)
     for place in _places(model):
         if is_stock_linear(place.layer) or is_stock_embedding(place.layer):
@@ -134,7 +145,7 @@ def pack_for_kernel(
         consumes = is_owned and uses[weight.data_ptr()] == len(linears) + len(embeddings)
         exact, computes_in = narrowest_exact_type(weight), torch.float32 if whole else weight.dtype
         is_lossy = bool(linears) and dtype not in (None, torch.float32, weight.dtype, exact)
-        is_shifted = is_lossy and whole and linears[0].layer is model.lm_head
+        is_shifted = is_lossy and may_shift and linears[0].layer is model.lm_head
         table = None
         # Little of an embedding is read, so it is rounded only to share an int8 output layer.
         if not is_lossy or (embeddings and not (whole and dtype is torch.int8)):
@@ -145,7 +156,7 @@ def pack_for_kernel(
             shift = _mean_row(weight) if is_shifted else None
             matrix = Matrix(kernel, weight, dtype, arena, shift, consumes)
         for place in embeddings:
-            setattr(*place, KernelEmbedding(table or matrix, place.layer.padding_idx, computes_in))
+            setattr(*place, KernelEmbedding(table or matrix, place.layer, computes_in))
         for place in linears:
             setattr(*place, KernelLinear(matrix, weights_of(place.layer)[1], computes_in))
             place.layer.is_shifted = is_shifted

@@ -18,9 +18,9 @@ from ..memory import explained_memory
 from ..tokenizer import Tokenizer
 from . import families, native
 from .long_rope import LongRopeRunner
-from .native.models import has_native_pass, native_attention_layers
+from .native.models import Family, may_shift_logits, native_family
 from .native.runner import NativeRunner
-from .packing import pack_for_kernel, pack_modules, shift_output_layer
+from .packing import drop_modules, pack_for_kernel, pack_modules, shift_output_layer
 from .padded_runner import Abilities, CacheShape, PaddedRunner, measure_cache
 from .runner import Framing, Runner
 from .stock_forward import StockForward, survey_attention
@@ -54,12 +54,10 @@ def choose_runner(
     limit = DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
 
     # 1. A whole pass in the native kernel.
-    if pack and has_native_pass(model):
+    if pack and (layout := native_family(model)):
         if model.device.type == "cpu" and (kernel := native.expected_kernel()):
-            layers = native_attention_layers(model)
-            pack_for_kernel(kernel, model, weights, whole=True)
-            return NativeRunner(kernel, model.float(), layers, limit)
-        if weights is not torch.float32:
+            return _native_runner(kernel, model, layout, weights, limit)
+        if weights is not torch.float32 and may_shift_logits(model):
             shift_output_layer(model, weights)
 
     # 2. The model's own modules, on the path that the test suite has proven for its family.
@@ -86,6 +84,17 @@ def choose_runner(
     at_once = UncachedRunner(model, framing, is_causal=True)
     is_causal = candidates.may_be_causal and _attempt(partial(probe.passes_at_once, at_once))
     return at_once if is_causal else plain
+
+
+def _native_runner(
+    kernel: native.Kernel, model: Any, family: Family, weights: torch.dtype, cache_tokens: int
+) -> Runner:
+    drop_modules(model, family.unused)
+    pack_for_kernel(kernel, model, weights, whole=True)
+    build = partial(NativeRunner, kernel, model.float(), family, cache_tokens)
+    if length := families.short_rope_length(model.config.get_text_config()):
+        return LongRopeRunner(model, length, build(length), build(length + 1))
+    return build()
 
 
 def _attempt(action: Callable[[], Result]) -> Result | None:

@@ -32,8 +32,7 @@ def test_a_narrow_checkpoint_is_held_once_and_computed_in_float32(family, dtype,
         layers = [each for each in backend._model.modules() if isinstance(each, KernelLinear)]
         assert {layer.matrix.panels.dtype for layer in layers} == {dtype}
         assert not any("rebuilt" in vars(layer) for layer in backend._model.modules())
-        if family != "gemma2":  # whose embedding is a class of its own
-            assert backend._model.get_input_embeddings().matrix is backend._model.lm_head.matrix
+        assert backend._model.get_input_embeddings().matrix is backend._model.lm_head.matrix
 
 
 @pytest.mark.parametrize("settings", [{}, {"hidden_act": "gelu"}])

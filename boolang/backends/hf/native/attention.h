@@ -24,6 +24,7 @@ typedef struct {
     float *vectors, *mixed; /* [count, width] */
     float *scores, *keys;   /* a chunk's: [count, CHUNK] and [width, CHUNK] */
     const float **key_rows;
+    float softcap; /* of the scores, or 0 */
 } Attention;
 
 static i64 attention_scratch(i64 width) {
@@ -32,8 +33,8 @@ static i64 attention_scratch(i64 width) {
 }
 
 static Attention new_attention(float *scratch, float *const *pages, i64 offset, i64 width,
-                               i64 count) {
-    Attention a = {pages, offset, width, count, .vectors = scratch};
+                               i64 count, float softcap) {
+    Attention a = {pages, offset, width, count, .vectors = scratch, .softcap = softcap};
     memset(scratch, 0, 2 * count * width * sizeof *scratch);
     a.mixed = a.vectors + count * width, a.scores = a.mixed + count * width;
     a.keys = a.scores + count * CHUNK, a.key_rows = (const float **)(a.keys + width * CHUNK);
@@ -110,6 +111,7 @@ INLINE void weigh(const Attention *a, i64 index, i64 chunk) {
     const int32_t from = MAX(0, q->from - chunk), to = MIN(CHUNK, q->to - chunk);
     const int vectors = CEIL_DIV(to, LANES);
     vec tops = splat(q->top), total = q->total;
+    for (int v = 0; v < vectors && a->softcap; v++) scores[v] = capped(scores[v], a->softcap);
     for (int v = 0; v < vectors && to - from < CHUNK; v++) {
         const ints at = LANE_NUMBERS + v * LANES;
         scores[v] = choose((at >= from) & (at < to), scores[v], splat(-INFINITY));

@@ -1,9 +1,9 @@
-/* A whole forward pass of GPT-2 or the Llama kind over a trie, and single matrix products.
+/* A whole forward pass over a trie, of layers that are described as data and single products.
  *
  * Weights are read in the width they are stored in. Each sum is taken in one fixed order, so a
  * token's logits do not depend on its company or the thread count. builds.py lists the instruction
- * sets that this is compiled for. Nothing here checks a shape or an index: matrix.py and runner.py
- * do that, and they mirror the structs.
+ * sets that this is compiled for. Nothing here checks a shape or an index: the Python beside it
+ * does that, and mirrors the structs.
  */
 #include "vectors.h"
 #include "threads.h"
@@ -19,23 +19,33 @@
 
 typedef struct {
     const float *weight, *bias; /* LayerNorm with a bias, RMSNorm without, nothing with neither */
+    i64 size;                   /* values that are normalised together */
     double epsilon;
 } Norm;
 
 typedef struct {
-    Norm attention_norm, query_norm, key_norm, mlp_norm;
-    Matrix qkv[3], attention_out, gate, up, down; /* SwiGLU with a gate, GELU without */
-    i64 window;
+    const float *frequencies;
+    i64 pairs; /* of a head's leading values that it rotates */
     double scale;
+} Rope;
+
+/* A family has the norms and matrices that it needs, and the rest are empty. */
+typedef struct {
+    Norm attention_norm, query_norm, key_norm, attention_out_norm, mlp_norm, mlp_out_norm;
+    Matrix qkv[3], attention_out, gate, up, down;
+    i64 activation;        /* of the gate, or with none, of `up` */
+    i64 rope, window;      /* which of the model's, or -1; 0 for no window */
+    double scale, softcap; /* of attention's scores; 0 for no cap */
+    double residual_scale; /* of what attention and the MLP add */
 } Layer;
 
 typedef struct {
     const Layer *layers;
+    const Rope *ropes;
     Matrix embedding, places, head;
     Norm final_norm;
-    const float *frequencies; /* RoPE's [width / 2], or null */
-    double rope_scale;
-    i64 depth, heads, kv_heads, width;
+    i64 depth, rope_count, heads, kv_heads, width;
+    double embedding_scale, logit_scale, logit_softcap;
 } Model;
 
 typedef struct {
@@ -53,12 +63,12 @@ typedef struct {
     const Model *model;
     const Pass *pass;
     i64 hidden, padded_width, projected;
-    float *x, *qkv, *mixed, *inner, *turns; /* each [tokens, its size] */
+    float *x, *qkv, *mixed, *inner, *change, *turns; /* each [tokens, its size] */
     Inputs inputs;
 } Work;
 
-static void normalise(const Norm *norm, const float *x, float *y, i64 size) {
-    const i64 whole = size / LANES * LANES;
+static void normalise(const Norm *norm, const float *x, float *y) {
+    const i64 size = norm->size, whole = size / LANES * LANES;
     vec sums = {0}, squares = {0};
     for (i64 i = 0; norm->bias && i < whole; i += LANES) sums += *(const vec *)(x + i);
     for (i64 i = whole; norm->bias && i < size; i++) sums[0] += x[i];
@@ -79,10 +89,11 @@ static Inputs prepare(const Work *w, Worker *worker, const Matrix *m, const Norm
     /* Rounding the output layer's inputs would nearly double the error under `~`. */
     const i64 type = input_type(m, m != &w->model->head);
     const Inputs in = {w->inputs.slices, w->inputs.roundings, rows, type};
+    const int has_norm = norm && norm->weight;
     synchronise(worker);
     FOR_PIECES(r, worker, rows) {
-        if (norm) normalise(norm, x + r * m->inputs, worker->scratch, m->inputs);
-        set_row(&in, r, norm ? worker->scratch : x + r * m->inputs, m);
+        if (has_norm) normalise(norm, x + r * m->inputs, worker->scratch);
+        set_row(&in, r, has_norm ? worker->scratch : x + r * m->inputs, m);
     }
     synchronise(worker);
     return in;
@@ -92,18 +103,39 @@ static i64 keys_in_page(const Work *w, i64 layer, i64 kv_head) {
     return (layer * w->model->kv_heads + kv_head) * 2 * PAGE_SLOTS * w->padded_width;
 }
 
+/* A token's cosines under one RoPE, and then its sines. */
+static float *turns_of(const Work *w, i64 token, i64 rope) {
+    return w->turns + (token * w->model->rope_count + rope) * w->model->width;
+}
+
 static void embed(const Work *w, Worker *worker) {
     const Model *model = w->model;
-    const i64 half = model->width / 2;
     FOR_PIECES(t, worker, w->pass->count) {
         float *x = memset(w->x + t * w->hidden, 0, w->hidden * sizeof *x);
         add_row(&model->embedding, w->pass->tokens[t], x);
+        for (i64 i = 0; i < w->hidden; i++) x[i] *= (float)model->embedding_scale;
         if (model->places.outputs) add_row(&model->places, w->pass->positions[t], x);
-        for (i64 i = 0; model->frequencies && i < half; i++) {
-            const float angle = (float)w->pass->positions[t] * model->frequencies[i];
-            w->turns[t * model->width + i] = cosf(angle) * (float)model->rope_scale;
-            w->turns[t * model->width + half + i] = sinf(angle) * (float)model->rope_scale;
+        for (i64 r = 0; r < model->rope_count; r++) {
+            const Rope *rope = model->ropes + r;
+            float *cosines = turns_of(w, t, r), *sines = cosines + rope->pairs;
+            for (i64 i = 0; i < rope->pairs; i++) {
+                const float angle = (float)w->pass->positions[t] * rope->frequencies[i];
+                cosines[i] = cosf(angle) * (float)rope->scale;
+                sines[i] = sinf(angle) * (float)rope->scale;
+            }
         }
+    }
+}
+
+static void normalise_heads(const Norm *norm, float *heads, i64 size) {
+    for (i64 i = 0; norm->weight && i < size; i += norm->size) normalise(norm, heads + i, heads + i);
+}
+
+static void rotate_head(float *head, const float *turns, i64 pairs) {
+    for (i64 i = 0; i < pairs; i++) {
+        const float a = head[i], b = head[pairs + i], cosine = turns[i], sine = turns[pairs + i];
+        head[i] = a * cosine - b * sine;
+        head[pairs + i] = b * cosine + a * sine;
     }
 }
 
@@ -111,27 +143,21 @@ static void embed(const Work *w, Worker *worker) {
 static void prepare_heads(const Work *w, Worker *worker, i64 index) {
     const Model *model = w->model;
     const Layer *layer = model->layers + index;
-    const i64 width = model->width, half = width / 2;
-    const i64 heads = model->heads, kv_heads = model->kv_heads;
+    const i64 width = model->width, heads = model->heads, kv_heads = model->kv_heads;
     synchronise(worker);
     FOR_PIECES(t, worker, w->pass->count) {
-        const float *cosines = w->turns + t * width, *sines = cosines + half;
+        float *queries = w->qkv + t * w->projected, *keys = queries + heads * width;
+        normalise_heads(&layer->query_norm, queries, heads * width);
+        normalise_heads(&layer->key_norm, keys, kv_heads * width);
+        for (i64 h = 0, r = layer->rope; r >= 0 && h < heads + kv_heads; h++)
+            rotate_head(queries + h * width, turns_of(w, t, r), model->ropes[r].pairs);
         const i64 slot = w->pass->paths[w->pass->path_starts[t] + w->pass->positions[t]];
-        for (i64 h = 0; h < heads + kv_heads; h++) {
-            float *head = w->qkv + t * w->projected + h * width;
-            const Norm *norm = h < heads ? &layer->query_norm : &layer->key_norm;
-            if (norm->weight) normalise(norm, head, head, width);
-            for (i64 i = 0; model->frequencies && i < half; i++) {
-                const float a = head[i], b = head[half + i];
-                head[i] = a * cosines[i] - b * sines[i];
-                head[half + i] = b * cosines[i] + a * sines[i];
-            }
-            if (h < heads) continue;
-            float *key = w->pass->pages[slot / PAGE_SLOTS] + keys_in_page(w, index, h - heads) +
+        for (i64 h = 0; h < kv_heads; h++) {
+            float *key = w->pass->pages[slot / PAGE_SLOTS] + keys_in_page(w, index, h) +
                          slot % PAGE_SLOTS * w->padded_width;
             float *value = key + PAGE_SLOTS * w->padded_width;
-            memcpy(key, head, width * sizeof *key);
-            memcpy(value, head + kv_heads * width, width * sizeof *value);
+            memcpy(key, keys + h * width, width * sizeof *key);
+            memcpy(value, keys + (kv_heads + h) * width, width * sizeof *value);
         }
     }
 }
@@ -147,8 +173,9 @@ static void attend(const Work *w, Worker *worker, i64 index, const i64 *tokens, 
     FOR_PIECES(piece, worker, model->kv_heads * blocks) {
         const i64 kv_head = piece / blocks, first = total * (piece % blocks) / blocks;
         const i64 count = total * (piece % blocks + 1) / blocks - first;
-        const Attention a = new_attention(worker->scratch, w->pass->pages,
-                                          keys_in_page(w, index, kv_head), w->padded_width, count);
+        const Attention a =
+            new_attention(worker->scratch, w->pass->pages, keys_in_page(w, index, kv_head),
+                          w->padded_width, count, layer->softcap);
         float *outputs[QUERIES];
         for (i64 i = 0; i < count; i++) {
             const i64 row = (first + i) / group, head = kv_head * group + (first + i) % group;
@@ -175,21 +202,36 @@ static void project(const Work *w, Worker *worker, const Layer *layer, i64 rows)
     for (const Matrix *m = layer->qkv; m < layer->qkv + 3 && m->outputs; y += m++->outputs) {
         if (m == layer->qkv || m->type != m[-1].type)
             in = prepare(w, worker, m, &layer->attention_norm, w->x, rows);
-        multiply(worker, m, &in, y, w->projected, STORE);
+        multiply(worker, m, &in, y, w->projected, STORED);
+    }
+}
+
+/* Add to the residual stream the product of m and `inputs`, through any norm. */
+static void add_product(const Work *w, Worker *worker, const Layer *layer, const Matrix *m,
+                        const Norm *norm, const float *inputs, i64 rows) {
+    const float scale = layer->residual_scale;
+    const Inputs in = prepare(w, worker, m, NULL, inputs, rows);
+    if (!norm->weight)
+        return multiply(worker, m, &in, w->x, w->hidden, (Ending){ADD, IDENTITY, scale});
+    multiply(worker, m, &in, w->change, w->hidden, STORED);
+    synchronise(worker);
+    FOR_PIECES(r, worker, rows) {
+        float *x = w->x + r * w->hidden, *change = w->change + r * w->hidden;
+        normalise(norm, change, change);
+        for (i64 i = 0; i < w->hidden; i++) x[i] += change[i] * scale;
     }
 }
 
 static void run_mlp(const Work *w, Worker *worker, const Layer *layer, i64 rows) {
-    const Matrix *gate = &layer->gate, *up = &layer->up;
-    Inputs in = prepare(w, worker, gate->outputs ? gate : up, &layer->mlp_norm, w->x, rows);
-    if (gate->outputs) {
-        multiply(worker, gate, &in, w->inner, up->outputs, STORE);
-        if (up->type != gate->type) in = prepare(w, worker, up, &layer->mlp_norm, w->x, rows);
+    const Matrix *up = &layer->up, *first = layer->gate.outputs ? &layer->gate : up;
+    Inputs in = prepare(w, worker, first, &layer->mlp_norm, w->x, rows);
+    multiply(worker, first, &in, w->inner, up->outputs, (Ending){STORE, layer->activation, 1});
+    if (first != up) {
+        if (up->type != first->type) in = prepare(w, worker, up, &layer->mlp_norm, w->x, rows);
         synchronise(worker);
+        multiply(worker, up, &in, w->inner, up->outputs, (Ending){MULTIPLY, IDENTITY, 1});
     }
-    multiply(worker, up, &in, w->inner, up->outputs, gate->outputs ? SWIGLU : GELU);
-    in = prepare(w, worker, &layer->down, NULL, w->inner, rows);
-    multiply(worker, &layer->down, &in, w->x, w->hidden, ADD);
+    add_product(w, worker, layer, &layer->down, &layer->mlp_out_norm, w->inner, rows);
 }
 
 static void run_pass(Worker *worker, const void *work) {
@@ -210,12 +252,13 @@ static void run_pass(Worker *worker, const void *work) {
                     memmove(w->x + r * hidden, w->x + tokens[r] * hidden, hidden * sizeof *w->x);
         }
         attend(w, worker, index, tokens, rows);
-        const Inputs in = prepare(w, worker, &layer->attention_out, NULL, w->mixed, rows);
-        multiply(worker, &layer->attention_out, &in, w->x, hidden, ADD);
+        add_product(w, worker, layer, &layer->attention_out, &layer->attention_out_norm, w->mixed,
+                    rows);
         run_mlp(w, worker, layer, rows);
     }
     const Inputs in = prepare(w, worker, &model->head, &model->final_norm, w->x, rows);
-    multiply(worker, &model->head, &in, w->pass->logits, model->head.outputs, STORE);
+    const Ending ending = {STORE, IDENTITY, model->logit_scale, model->logit_softcap};
+    multiply(worker, &model->head, &in, w->pass->logits, model->head.outputs, ending);
 }
 
 /* ---- One product ---- */
@@ -232,7 +275,7 @@ static void run_linear(Worker *worker, const void *linear) {
     const Matrix *m = l->matrix;
     FOR_PIECES(r, worker, l->inputs.rows) set_row(&l->inputs, r, l->x + r * m->inputs, m);
     synchronise(worker);
-    multiply(worker, m, &l->inputs, l->y, m->outputs, STORE);
+    multiply(worker, m, &l->inputs, l->y, m->outputs, STORED);
 }
 
 /* ---- What Python calls. Those that take a pool return 0 if there was no memory. ---- */
@@ -274,12 +317,12 @@ EXPORT int boolang_forward(const Pool *pool, const Model *model, const Pass *pas
     for (i64 i = 0; i < model->depth; i++) inner = MAX(inner, model->layers[i].up.outputs);
     const i64 widest = MAX(inner, MAX(hidden, mixed)), width = ROUND_UP(model->width, LANES);
     const i64 bytes[] = {floats * hidden, floats * projected, floats * mixed, floats * inner,
-                         floats * model->width, slice_bytes(n, widest),
-                         n * CEIL_DIV(widest, BLOCK) * sizeof(Rounding)};
-    void *a[7], *memory = allocate(7, a, bytes);
+                         floats * hidden, floats * model->rope_count * model->width,
+                         slice_bytes(n, widest), n * CEIL_DIV(widest, BLOCK) * sizeof(Rounding)};
+    void *a[8], *memory = allocate(8, a, bytes);
     if (!memory) return 0;
     const Work work = {model, pass, hidden, width, projected,
-                       a[0], a[1], a[2], a[3], a[4], {a[5], a[6]}};
+                       a[0], a[1], a[2], a[3], a[4], a[5], {a[6], a[7]}};
     const i64 scratch = MAX(MAX(PRODUCT_SCRATCH, hidden * sizeof(float)), attention_scratch(width));
     const int has_run =
         run_in_parallel(pool, run_pass, &work, STAGES_A_LAYER * (model->depth + 1), scratch);

@@ -1,5 +1,6 @@
 """Weights in the kernel's layout: panels of neighbouring outputs, as tiles.h describes them."""
 
+import copy
 import ctypes
 import functools
 import mmap
@@ -127,6 +128,17 @@ class Matrix:
                 _give_back(weight[: start + step])
         if consumes and weight.t().is_contiguous():
             _give_back(weight)
+
+    def halves(self) -> list["Matrix"]:
+        """The first half of the outputs and the second, in the same memory if panels allow."""
+        if self.outputs % (2 * _PANEL):
+            weights = self.rows(torch.arange(self.outputs)).chunk(2)
+            return [Matrix(self.kernel, half, self.panels.dtype, Arena()) for half in weights]
+        halves = [copy.copy(self), copy.copy(self)]
+        for index, half in enumerate(halves):
+            half.outputs, half.panels = self.outputs // 2, self.panels.chunk(2)[index]
+            half.scales = None if self.scales is None else self.scales.chunk(2)[index]
+        return halves
 
     def struct(self, bias: Tensor | None = None) -> MatrixStruct:
         """What the kernel reads. It is valid while this matrix and the bias live."""

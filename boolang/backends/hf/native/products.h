@@ -19,8 +19,16 @@ typedef struct {
     i64 rows, type;
 } Inputs;
 
-/* What a product does with its result r and the y that is there. */
-enum { STORE, ADD, GELU, SWIGLU }; /* y = r, y += r, y = gelu(r) by tanh, y = silu(y) r */
+enum { IDENTITY, SILU, GELU }; /* GELU is the one by tanh */
+enum { STORE, ADD, MULTIPLY };
+
+/* What becomes of a product's result r: y, y + or y * is activation(capped(r * scale)). */
+typedef struct {
+    int action, activation;
+    float scale, softcap; /* 0 for no cap */
+} Ending;
+
+static const Ending STORED = {STORE, IDENTITY, 1};
 
 INLINE i64 padded(i64 inputs) { return ROUND_UP(inputs, 64); }
 
@@ -149,22 +157,23 @@ static void sum_piece(const Matrix *m, const Inputs *in, Piece piece, Sums *sums
         }
 }
 
-INLINE void finish_row(const vec *sums, const float *bias, i64 size, float *y, int action) {
+INLINE void finish_row(const vec *sums, const float *bias, i64 size, float *y, Ending e) {
     vec before[PANEL / LANES] = {0}, after[PANEL / LANES] = {0};
     if (bias) memcpy(after, bias, size * sizeof *y);
-    if (action == ADD || action == SWIGLU) memcpy(before, y, size * sizeof *y);
+    if (e.action != STORE) memcpy(before, y, size * sizeof *y);
     for (int v = 0; v < PANEL / LANES; v++) {
-        const vec r = sums[v] + after[v], old = before[v];
-        if (action == SWIGLU) after[v] = r * (old / (1 + exponential(-old)));
-        else if (action != GELU) after[v] = r + old;
-        else after[v] = r / (1 + exponential(-1.59576912f * r * (1 + 0.044715f * r * r)));
+        vec r = (sums[v] + after[v]) * e.scale;
+        if (e.softcap) r = capped(r, e.softcap);
+        if (e.activation == SILU) r /= 1 + exponential(-r);
+        if (e.activation == GELU) r /= 1 + exponential(-1.59576912f * r * (1 + 0.044715f * r * r));
+        after[v] = e.action == MULTIPLY ? r * before[v] : r + before[v];
     }
     memcpy(y, after, size * sizeof *y);
 }
 
 /* One stage. The rows of y are `stride` apart. */
 static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y, i64 stride,
-                     int action) {
+                     Ending ending) {
     const i64 panels = CEIL_DIV(m->outputs, PANEL), blocks = CEIL_DIV(in->rows, BLOCK_ROWS);
     const i64 height = ROUND_UP(CEIL_DIV(in->rows, blocks), blocks > 1 ? AMX_ROWS : 1);
     /* Pieces are wider where their inputs are many, as long as each thread still gets several. */
@@ -184,8 +193,8 @@ static void multiply(Worker *worker, const Matrix *m, const Inputs *in, float *y
                 const i64 first = (panel + p) * PANEL, left = m->outputs - first;
                 const float *bias = m->bias ? m->bias + first : NULL;
                 float *to = y + (row + r) * stride + first;
-                if (left >= PANEL) finish_row(sums[p][r], bias, PANEL, to, action);
-                else finish_row(sums[p][r], bias, left, to, action);
+                if (left >= PANEL) finish_row(sums[p][r], bias, PANEL, to, ending);
+                else finish_row(sums[p][r], bias, left, to, ending);
             }
     }
 #ifdef __AMX_TILE__

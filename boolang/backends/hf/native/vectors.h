@@ -112,6 +112,9 @@ INLINE vec exponential(vec x) {
     return series * (vec)(((bits)rounded + 127) << 23);
 }
 
+/* cap * tanh(x / cap) */
+INLINE vec capped(vec x, float cap) { return cap - 2 * cap / (1 + exponential(x * (2 / cap))); }
+
 INLINE vec from_float16(const void *narrow) {
 #if defined __AVX512F__
     return _mm512_cvtph_ps(_mm256_loadu_si256(narrow));

@@ -97,7 +97,7 @@ static Matrix matrix(i64 inputs, i64 outputs, int type) {
 
 static Norm norm(i64 size, int has_bias) {
     const float *weight = vector(size, 1);
-    return (Norm){weight, has_bias ? vector(size, 0) : NULL, 1e-5};
+    return (Norm){weight, has_bias ? vector(size, 0) : NULL, size, 1e-5};
 }
 
 static Model model_in(int type) {
@@ -106,19 +106,22 @@ static Model model_in(int type) {
     for (int i = 0; i < 2; i++) { /* one of each kind */
         Layer *layer = layers + i;
         layer->attention_norm = norm(HIDDEN, i), layer->mlp_norm = norm(HIDDEN, i);
-        layer->scale = 0.1;
+        layer->scale = 0.1, layer->residual_scale = 1, layer->activation = i ? GELU : SILU;
         for (int j = 0; j < 3; j++)
             layer->qkv[j] = matrix(HIDDEN, (j ? KV_HEADS : HEADS) * WIDTH, type);
         layer->attention_out = matrix(HEADS * WIDTH, HIDDEN, type);
         layer->up = matrix(HIDDEN, INNER, type), layer->down = matrix(INNER, HIDDEN, type);
         if (i) continue;
         layer->gate = matrix(HIDDEN, INNER, type), layer->window = 33;
-        layer->query_norm = norm(WIDTH, 0), layer->key_norm = norm(WIDTH, 0);
+        layer->query_norm = norm(WIDTH, 0), layer->key_norm = norm(KV_HEADS * WIDTH, 0);
+        layer->mlp_out_norm = norm(HIDDEN, 0), layer->softcap = 2, layer->rope = 1;
     }
-    Model model = {layers, .rope_scale = 1, 2, HEADS, KV_HEADS, WIDTH};
+    Rope *ropes = malloc(2 * sizeof *ropes);
+    for (int i = 0; i < 2; i++) ropes[i] = (Rope){vector(WIDTH / 2 - i, 0.2), WIDTH / 2 - i, 1};
+    Model model = {layers, ropes, .depth = 2, 2, HEADS, KV_HEADS, WIDTH, 1, 1, 30};
     model.head = model.embedding = matrix(HIDDEN, VOCABULARY, type);
     model.places = matrix(HIDDEN, TOKENS, type);
-    model.final_norm = norm(HIDDEN, 1), model.frequencies = vector(WIDTH / 2, 0.2);
+    model.final_norm = norm(HIDDEN, 1);
     return model;
 }
 

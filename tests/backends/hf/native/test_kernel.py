@@ -22,12 +22,20 @@ from ...reference import check_against_passes
 ODD = {"hidden_size": 42, "num_attention_heads": 3}
 LLAMA = {"hidden_size": 42, "num_attention_heads": 6, "intermediate_size": 53, "head_dim": 10}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA = LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 37}
+GEMMA |= {"query_pre_attn_scalar": 7, "attn_implementation": "eager"}  # or it caps nothing
 MODELS = {
     "gpt2": ODD | {"n_inner": 37},
     "llama": LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": LLAMA | {"sliding_window": 37, "num_key_value_heads": 1, "head_dim": 76},
     "qwen2": LLAMA | {"rope_parameters": YARN | {"rope_theta": 1e4}},
     "qwen3": LLAMA | {"num_key_value_heads": 6},
+    "smollm3": LLAMA | {"no_rope_layers": [0, 1]},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA,
+    "phi3": LLAMA | {"partial_rotary_factor": 0.6},
+    "granite": LLAMA | dict.fromkeys(["residual_multiplier", "logits_scaling"], 0.7),
+    "olmo2": LLAMA,
 }
 
 
