@@ -21,7 +21,7 @@ from ..runs.replies import Record, as_cells
 from ..runs.run import Progress, Run, check_readable, failure_warning
 from ..runs.workers import Worker
 from ..tables.columns import find_column
-from ..tables.export import check_export, export_table
+from ..tables.export import Exported, check_export, export_table
 from ..tables.reading import TableReader
 from ..tables.stored import storing_rows
 from .common import (
@@ -131,8 +131,7 @@ def command(
                 report("note", f"{output} has {total:,} rows")
             if export:
                 separator = None if path.lower().endswith(".tsv") else rows.separator
-                cells = lambda: (as_cells(run.record(candidate, row)) for row in numbers)  # noqa: E731
-                export_table(cells, export, separator)
+                export_table(functools.partial(_exported, run, candidate), export, separator)
                 report("note", f"{export} has the table")
             failures = run.failures([candidate], numbers)
     if failures:
@@ -166,6 +165,14 @@ def started(
     elif done:
         report("note", f"carrying on: {output} has {done:,} of {len(rows):,} rows")
     return run, candidate
+
+
+def _exported(run: Run, candidate: Candidate) -> Iterator[Exported]:
+    """Cells come from the table, for their values, unless version 1 read it in its own way."""
+    for number in range(len(run.rows)):
+        record = run.record(candidate, number)
+        cells = record["input"] if record["job"]["version"] == 1 else run.rows[number]
+        yield cells if isinstance(cells, dict) else {}, as_cells(record)
 
 
 def _noting_columns(name: str, rows: TableReader, params: Params) -> Iterator[object]:

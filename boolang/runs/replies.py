@@ -55,11 +55,13 @@ def confidence(scores: Sequence[float | None]) -> float | None:
     return 1 / sum(math.exp(score - max(numbers)) for score in numbers) if numbers else None
 
 
-def as_cells(record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For an export: the row's own cells, and its results."""
+def as_cells(record: Record) -> dict[str, Any]:
+    """Its results, for an export."""
     cells: dict[str, Any] = {}
     if "error" in record:
         cells["error"] = record["error"]
+    elif "doubtful" in record:
+        cells = {field: record[field] for field in ("winner", "confidence", "doubtful")}
     elif "scores" in record:
         texts, logprobs = ([each[field] for each in record["scores"]] for field in _SCORE_FIELDS)
         cells["winner"] = record.get("winner") or winner(texts, logprobs)  # 0.1 named none
@@ -72,4 +74,4 @@ def as_cells(record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
             fields = (field for field in ("text", "reasoning", "finish_reason") if field in sample)
             cells |= {field + suffix: sample[field] for field in fields}
         cells |= {"seed": record["seed"]} if "seed" in record else {}
-    return record["input"] or {}, cells
+    return cells

@@ -12,6 +12,8 @@ from typing import Any
 
 from ..bytecode.program import Program
 from ..common.display import to_json
+from ..common.errors import BoolangError
+from ..tables.cells import Uncalculated, Valued
 from .candidate import Candidate
 from .file import VERSION_1
 from .identity import digest_of, model_identity
@@ -30,13 +32,38 @@ def carry_on(run: Run, candidate: Candidate) -> Candidate:
     """For a batch: the candidate that wrote the file's records, which are then its own."""
     job = run.file.jobs[VERSION_1]
     old, changed = find(candidate, run.worker, job)
-    changed += ["input"] * (job["input"] != run.rows.digest)
+    is_same_input = job["input"] == run.rows.digest
+    if not (is_same_input or changed) and _differs_only_in_formats(run):
+        if not all(run.file.has(VERSION_1, row) for row in range(len(run.rows))):
+            message = f"{run.file.name} was begun when a workbook's cells read as they were shown"
+            hint = "finish it with the release that began it, or add --overwrite to start again"
+            raise BoolangError(message, hint=hint)
+        is_same_input = True
+    changed += ["input"] * (not is_same_input)
     changed += ["seed"] * (job.get("seed") != run.seed)
     if changed or "tuning" in job:
         raise run.file.another_job(changed or ["command"])
     run.defaults = DEFAULTS
     run.file.adopt(run.key(old))
     return old
+
+
+def _differs_only_in_formats(run: Run) -> bool:
+    """Whether the records are of this workbook, as the reader of version 1 gave its cells."""
+    has_values = False
+    for number in run.file.rows(VERSION_1):
+        now = run.rows[number] if number < len(run.rows) else None
+        if not isinstance(now, dict):
+            return False
+        then = run.file.get(VERSION_1, number)["input"] or {}
+        for name in now.keys() | then.keys():
+            if now.get(name) != then.get(name):
+                # A cell that was merged with the one above had no value.
+                is_merged = number and not then.get(name) and run.rows[number - 1].get(name)
+                if not (isinstance(now.get(name), Valued | Uncalculated) or is_merged):
+                    return False
+                has_values = True
+    return has_values
 
 
 def find(

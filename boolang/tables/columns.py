@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..common.display import excerpt, listed
 from ..common.errors import OptionError, did_you_mean
 from ..common.limits import MIB
+from .cells import Uncalculated
 
 MAX_ROW_CHARACTERS = 16 * MIB  # more than any context holds; it also stops a quote left open
 MESSAGES = "messages"  # the column of a whole conversation
@@ -52,6 +53,8 @@ def cell(row: Mapping[Any, Any], name: str) -> Any:
     """The row's value in the column of this name, or None if it has none."""
     column = name if name in row else find_column(name, row)
     value = None if column is None else row[column]
+    if isinstance(value, Uncalculated):
+        raise OptionError(value.reason)
     return None if isinstance(value, float) and math.isnan(value) else value
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ..common.display import listed, to_json
-from ..common.errors import OptionError, require
+from ..common.errors import OptionError
 from ..common.files import replacing
 from .columns import column_key
-from .workbooks import check_row_count, write_sheet
+from .sheet_writer import check_sheet, write_sheet
 
 EXPORTS = (".csv", ".tsv", ".xlsx")
 
 Exported = tuple[Mapping[str, Any], Mapping[str, Any]]  # a row's own cells, and its results
 
-_LAST = ("confidence", "error")
+_LAST = ("confidence", "doubtful", "error")
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
 _SIGNED_NUMBER = re.compile(r"\s*[-+]\d*[.,]?\d+(?:[eE][-+]?\d+)?%?\s*")
 
@@ -27,8 +27,7 @@ def check_export(path: Path, rows: int = 0) -> None:
         message = f"--export writes a {listed(EXPORTS, 'or')} file, not {path.name}"
         raise OptionError(message, hint="a spreadsheet opens any of them")
     if path.suffix.lower() == ".xlsx":
-        require("openpyxl", "xlsx")
-        check_row_count(rows)
+        check_sheet(rows)
 
 
 def export_table(
@@ -59,7 +58,7 @@ def _rows(read: Callable[[], Iterable[Exported]]) -> Iterator[list[Any]]:
     yield [*inputs, *(_unused(name, taken) for name in results)]
     for given, found in read():
         cells = [*map(given.get, inputs), *map(found.get, results)]
-        yield [c if c is None or type(c) in (str, int, float) else to_json(c) for c in cells]
+        yield [c if isinstance(c, str | int | float | None) else to_json(c) for c in cells]
 
 
 def _unused(name: str, taken: set[str]) -> str:
@@ -77,6 +76,8 @@ class _DecimalComma(float):
 
 def _csv_cell(value: Any, separator: str) -> Any:
     """The value in a form that no spreadsheet runs as a formula."""
+    if isinstance(value, bool):
+        return to_json(value)
     if not isinstance(value, str):
         return _DecimalComma(value) if separator == ";" and isinstance(value, float) else value
     is_formula = _FORMULA.match(unicodedata.normalize("NFKC", value))

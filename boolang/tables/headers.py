@@ -1,6 +1,7 @@
 """Finds a table's header below any title, and names each row's cells by it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from ..common.display import excerpt, listed
@@ -78,8 +79,7 @@ class Columns(NamedTuple):
 def labelled(cells: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
     """A cell under no name, or under a second use of one, goes by its column's number."""
     row: dict[str, Any] = {}
-    for index in range(max(len(cells), len(names))):
-        name, cell = ("".join(each[index : index + 1]) for each in (names, cells))
+    for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
         if name or cell:
             row[name if name and name not in row else f"column {index + 1}"] = cell or None
     return row

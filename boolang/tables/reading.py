@@ -15,7 +15,7 @@ from .columns import MAX_ROW_CHARACTERS, Rows, Unreadable
 from .delimited import delimited_rows
 from .headers import Columns, HeaderLine, labelled
 from .json_rows import array_rows, line_rows, parquet_rows
-from .workbooks import sheets
+from .workbooks import Workbook
 
 HEADER_LINES = 100  # the header must be among the first this many
 
@@ -52,7 +52,7 @@ def read_table(
     if suffix in _WORKBOOKS or sheet is not None:
         if suffix in TABLE_SUFFIXES and suffix not in _WORKBOOKS:
             raise BoolangError(f"{name} has no sheets", hint="leave out --sheet")
-        return TableReader(_sheet_rows(sheets(stream, name, sheet), name, columns))
+        return TableReader(_sheet_rows(Workbook(stream, name), name, sheet, columns))
     if suffix == ".parquet":
         return TableReader(parquet_rows(stream, name, columns))
     pieces = _pieces(stream, name)
@@ -83,26 +83,22 @@ class TableReader(Iterator[dict[str, Any] | Unreadable]):
         return next(self._rows)
 
 
-def _sheet_rows(book: Mapping[str, Iterator[list[str]]], name: str, columns: Columns) -> Rows:
+def _sheet_rows(book: Workbook, name: str, sheet: str | None, columns: Columns) -> Rows:
     """Those of the first sheet that names the most wanted columns."""
-    heads = {title: list(islice(rows, HEADER_LINES)) for title, rows in book.items()}
-    readings = {title: _readings(head) for title, head in heads.items() if any(map(any, head))}
+    heads = {title: islice(book.rows(title), HEADER_LINES) for title in book.titles(sheet)}
+    readings = {
+        title: lines
+        for title, head in heads.items()
+        if (lines := [HeaderLine(n - 1, n, list(map(str.strip, cells))) for n, cells in head])
+    }
     if not readings:
         raise BoolangError(f"{name} is empty")
     title = max(readings, key=lambda title: max(map(columns.matches, readings[title])))
     if len(readings) > 1:
         notes.info(f"reading the sheet {excerpt(title)} of {name}; --sheet chooses another")
     header = columns.header_among(readings[title], name)
-    body = chain(heads[title][header.end :], book[title])
-    return (labelled(cells, header.names) for cells in body if "".join(cells).strip())
-
-
-def _readings(head: list[list[str]]) -> list[HeaderLine]:
-    readings = [HeaderLine(n, n + 1, [cell.strip() for cell in row]) for n, row in enumerate(head)]
-    for reading in readings:
-        while reading.names and not reading.names[-1]:  # cells that have a format and no text
-            reading.names.pop()
-    return readings
+    body = book.rows(title, below=header.end)
+    return (labelled(cells, header.names) for _, cells in body if "".join(cells).strip())
 
 
 def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:

@@ -1,100 +1,179 @@
-"""Reads and writes `.xlsx`, a row at a time."""
+"""Reads an `.xlsx`, a row at a time.
+
+No library does: calamine holds a whole sheet and shows no formula, and openpyxl refuses Strict Open
+XML and many programs' styles. Tags are matched in any namespace, which is all that Strict needs.
+"""
 
 import io
+import posixpath
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any
-from zipfile import BadZipFile
+from datetime import datetime, timedelta
+from typing import IO
+from xml.etree.ElementTree import Element, fromstring, iterparse
+from zipfile import BadZipFile, ZipFile
 from zlib import error as ZlibError
 
 from ..common.display import excerpt, listed
-from ..common.errors import BoolangError, BoolangWarning, LimitError, require
-from ..common.files import is_seekable, replacing_bytes
+from ..common.errors import BoolangError, BoolangWarning
+from ..common.files import is_seekable
+from ..common.limits import MIB
+from .cells import EPOCH, Format, Uncalculated, Valued, number_cell
 from .columns import find_column
-from .number_formats import UnknownFormat, plain, shown
 
-MAX_ROWS = 1_048_575  # below the header
-_MAX_CHARACTERS = 32_767  # in a cell
-# What XML cannot hold, and text that would be read as its escape.
-_NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-
-
-def sheets(stream: IO[bytes], name: str, sheet: str | None) -> dict[str, Iterator[list[str]]]:
-    """The named sheet, or else all that are not hidden: each row's cells, as they are shown."""
-    openpyxl = require("openpyxl", "xlsx")
-    with _readable(name):
-        file = stream if is_seekable(stream) else io.BytesIO(stream.read())
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    titles: list[Any] = [each.title for each in book.worksheets if each.sheet_state == "visible"]
-    if sheet is not None:
-        if (title := find_column(sheet, [each.title for each in book.worksheets])) is None:
-            names = listed([excerpt(each, 40) for each in titles] or ["none"])
-            raise BoolangError(f"{name} has no sheet {excerpt(sheet)}", hint=f"it has {names}")
-        titles = [title]
-    return {title: _rows(book[title], name) for title in titles}
+_DAYS_TO_1904 = 1462
+_TRUE = ("1", "true")
+_MERGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)["']""")
+_ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
+_DAMAGE = (BadZipFile, ZlibError, LookupError, ValueError, ArithmeticError, SyntaxError, OSError)
 
 
-def _rows(sheet: Any, name: str) -> Iterator[list[str]]:
-    unknown: set[str] = set()
-    with _readable(name):
-        sheet.reset_dimensions()  # some programs state too few
-        for row in sheet:
-            yield [_text(cell, unknown) for cell in row]
+class Workbook:
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._name, self._has_warned = name, False
+        with self._readable():
+            self._zip = ZipFile(stream if is_seekable(stream) else io.BytesIO(stream.read()))
+            path = dict(self._links("").values())["officeDocument"]
+            book, links = fromstring(self._zip.read(path)), self._links(path)
+            self._sheets: dict[str, tuple[str, bool]] = {}  # each one's part, and if it is shown
+            for sheet in book.iterfind("{*}sheets/{*}sheet"):
+                (link,) = (value for key, value in sheet.items() if key.endswith("}id"))
+                if links[link][0] == "worksheet":
+                    is_shown = sheet.get("state", "visible") == "visible"
+                    self._sheets[sheet.attrib["name"]] = links[link][1], is_shown
+            flags = {key for each in book for key, value in each.items() if value in _TRUE}
+            self._first_day = _DAYS_TO_1904 * ("date1904" in flags)
+            # A script that leaves its formulas to the spreadsheet may store 0 for each.
+            self._no_values = ("", "0") if "fullCalcOnLoad" in flags else ("",)
+            parts = dict(links.values())
+            self._texts = list(map(_text, self._elements(parts.get("sharedStrings"), "sst")))
+            self._formats = _formats(self._zip.read(parts["styles"])) if "styles" in parts else {}
+
+    def titles(self, wanted: str | None) -> list[str]:
+        """The sheet of this name, or else all that are not hidden."""
+        shown = [title for title, (_, is_shown) in self._sheets.items() if is_shown]
+        if wanted is not None and (title := find_column(wanted, self._sheets)) is None:
+            hint = f"it has {listed([excerpt(each, 40) for each in shown] or ['none'])}"
+            raise BoolangError(f"{self._name} has no sheet {excerpt(wanted)}", hint=hint)
+        return shown if wanted is None else [str(title)]
+
+    def rows(self, title: str, below: int | None = None) -> Iterator[tuple[int, list[str]]]:
+        """Those that have a value, with their numbers. `below` a header, merges are filled."""
+        with self._readable():
+            path, number = self._sheets[title][0], 0
+            merges = [] if below is None else self._merges(path, below)
+            spans: dict[int, tuple[int, str]] = {}  # by column: the last row, and the value
+            for row in self._elements(path, "sheetData"):
+                number = int(row.get("r") or number + 1)
+                if number > (below or 0) and (cells := self._cells(row, number)):
+                    while merges and merges[-1][0] <= number:
+                        top, column, bottom = merges.pop()
+                        spans[column] = bottom, cells.get(column, "") if top == number else ""
+                    cells |= {
+                        column: text for column, (end, text) in spans.items() if number <= end
+                    }
+                    yield number, [cells.get(column, "") for column in range(max(cells) + 1)]
+
+    def _cells(self, row: Element, number: int) -> dict[int, str]:
+        cells, column = {}, -1
+        for cell in row:
+            place = cell.get("r")
+            column = _column(place.rstrip("0123456789")) if place else column + 1
+            if len(cell) and (text := self._value(cell, place or f"{column + 1} of row {number}")):
+                cells[column] = text
+        return cells
+
+    def _value(self, cell: Element, place: str) -> str:
+        parts = {part.tag.rpartition("}")[2]: part for part in cell}
+        kind, text = cell.get("t"), parts["v"].text or "" if "v" in parts else ""
+        if "is" in parts:
+            return _text(parts["is"])
+        if "f" in parts and text in self._no_values and not (kind == "str" and "v" in parts):
+            return self._uncalculated(parts["f"].text or "", place)
+        if not text or kind in ("str", "e"):
+            return _unescaped(text)
+        if kind == "s":
+            return self._texts[int(text)]
+        if kind == "b":
+            return Valued.of(str(text in _TRUE).upper(), text in _TRUE)
+        number_format = self._formats.get(cell.get("s") or "0", 0)
+        if kind == "d":  # Strict spells a date out
+            moment = datetime.fromisoformat(text if "-" in text[:5] else f"{EPOCH:%Y-%m-%d}T{text}")
+            days = (moment.replace(tzinfo=None) - EPOCH) / timedelta(days=1)
+            return number_cell(str(days), number_format or 22)
+        return number_cell(text, number_format, self._first_day)
+
+    def _uncalculated(self, formula: str, place: str) -> Uncalculated:
+        cell = Uncalculated(f"={formula}")
+        cell.reason = f"cell {place} of {self._name} has a formula with no saved value"
+        if not self._has_warned:
+            self._has_warned, hint = True, "open the workbook in a spreadsheet, and save it"
+            warnings.warn(BoolangWarning(cell.reason, hint=hint), stacklevel=1)
+        return cell
+
+    def _merges(self, path: str, below: int) -> list[tuple[int, int, int]]:
+        """The top, column and bottom of each, the lowest first. A sheet lists them at its end."""
+        found, data = set(), b""
+        with self._zip.open(path) as part:
+            while chunk := part.read(MIB):
+                found.update(_MERGE.findall(data := data[-100:] + chunk))
+        merges = ((int(top), _column(column.decode()), int(end)) for column, top, end in found)
+        return sorted((each for each in merges if below < each[0] < each[2]), reverse=True)
+
+    def _links(self, path: str) -> dict[str, tuple[str, str]]:
+        """The kind and the path of each part that this one names."""
+        folder, name = posixpath.split(path)
+        return {
+            link.attrib["Id"]: (
+                posixpath.basename(link.attrib["Type"]),
+                posixpath.normpath(posixpath.join(folder, link.attrib["Target"])).lstrip("/"),
+            )
+            for link in fromstring(self._zip.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+        }
+
+    def _elements(self, path: str | None, tag: str) -> Iterator[Element]:
+        """The children of the element with this tag, each forgotten once it is read."""
+        if path is None:
+            return
+        with self._zip.open(path) as part:
+            events, depth = iterparse(part, ("start", "end")), 0
+            parent = next((e for _, e in events if e.tag.rpartition("}")[2] == tag), Element(tag))
+            for event, element in events:
+                if (depth := depth + (1 if event == "start" else -1)) < 0:
+                    return
+                if not depth:
+                    yield element
+                    parent.clear()
+
+    @contextmanager
+    def _readable(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            message = f"{self._name} cannot be read as .xlsx ({error})"
+            hint = "save it again as .xlsx with no password, or as CSV UTF-8"
+            raise BoolangError(message, hint=hint) from None
 
 
-@contextmanager
-def _readable(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (BadZipFile, ZlibError, KeyError, IndexError, ValueError, SyntaxError, OSError) as error:
-        hint = "save it again as .xlsx with no password, or as CSV UTF-8"
-        raise BoolangError(f"{name} cannot be read as .xlsx ({error})", hint=hint) from None
+def _formats(styles: bytes) -> dict[str, Format]:
+    """By the number of a cell's style."""
+    root = fromstring(styles)
+    codes = {e.get("numFmtId"): e.get("formatCode") for e in root.iterfind("{*}numFmts/*")}
+    used = (style.get("numFmtId") or "0" for style in root.iterfind("{*}cellXfs/*"))
+    return {str(index): codes.get(each) or int(each) for index, each in enumerate(used)}
 
 
-def _text(cell: Any, unknown: set[str]) -> str:
-    from openpyxl.utils.escape import unescape
-
-    if cell.value is None or isinstance(cell.value, str):
-        return re.sub("\r\n?", "\n", unescape(cell.value or ""))
-    try:
-        return shown(cell.value, code := cell.number_format or "General")
-    except UnknownFormat:
-        if code not in unknown:
-            unknown.add(code)
-            message = f"cells of the format {excerpt(code)} are read as plain numbers"
-            warnings.warn(BoolangWarning(message), stacklevel=1)
-        return plain(cell.value)
+def _column(letters: str) -> int:
+    return sum((ord(each) - 64) * 26**power for power, each in enumerate(letters[2::-1])) - 1
 
 
-def check_row_count(count: int) -> None:
-    if count > MAX_ROWS:
-        message = f"a sheet holds {MAX_ROWS:,} rows, and there are {count:,}"
-        raise LimitError(message, hint="export to a .csv")
+def _text(element: Element) -> str:
+    """Of all its runs, without the phonetic guide that Japanese text may have."""
+    runs = [*element.iterfind("{*}t"), *element.iterfind("{*}r/{*}t")]
+    return _unescaped("".join(run.text or "" for run in runs))
 
 
-def write_sheet(rows: Iterable[Sequence[Any]], path: Path) -> None:
-    """A cell is None, a number or text. Text stays text, whatever it starts with."""
-    from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
-
-    book, cut = Workbook(write_only=True), 0
-    sheet = book.create_sheet("Results")
-    for row in rows:
-        cells = list(row)
-        for index, value in enumerate(cells):
-            if isinstance(value, str):
-                text = _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", value)
-                cut += len(text) > _MAX_CHARACTERS
-                cells[index] = WriteOnlyCell(sheet, text)
-                cells[index].data_type, cells[index].number_format = "s", "@"
-        sheet.append(cells)
-    with replacing_bytes(path) as file:
-        book.save(file)
-    if cut:
-        message = (
-            f"{cut:,} cells of {path} are cut at {_MAX_CHARACTERS:,} characters, a cell's limit"
-        )
-        warnings.warn(BoolangWarning(message, hint="a .csv holds them whole"), stacklevel=1)
+def _unescaped(text: str) -> str:
+    return re.sub("\r\n?", "\n", _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text))
