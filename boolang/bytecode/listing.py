@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 from ..common.display import to_json
-from ..common.header import Header
+from ..common.header import CLASSIFIER, Header
 from ..common.terms import Op, Weight
 from .instructions import Combine, Load, split_directives
 
 
 def format_listing(loads: Sequence[Load], combines: Sequence[Combine], header: Header) -> str:
     width = len(str(len(loads) - 1))
+    table = header.to_table()
+    if header.classifier:  # its terms are thousands
+        table[CLASSIFIER]["terms"] = len(header.classifier.terms)
     sections = {
-        "header": [f"{key} = {to_json(value)}" for key, value in header.to_table().items()],
+        "header": [f"{key} = {to_json(value)}" for key, value in table.items()],
         "variants": [f"{i:>{width}}: {format_load(load)}" for i, load in enumerate(loads)],
         "ops": [f"{i:>{width}}: {format_combine(op)}" for i, op in enumerate(combines)],
     }

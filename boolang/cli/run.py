@@ -12,7 +12,9 @@ import click
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.display import printable
-from ..common.options import Options, resolve_options
+from ..common.errors import OptionError
+from ..common.options import GENERATION_OPTIONS, PROMPT_OPTIONS, Options, resolve_options
+from ..runs.batching import batch
 from .common import (
     ModelChoice,
     ProgramSource,
@@ -23,7 +25,7 @@ from .common import (
     program_options,
     run_options,
 )
-from .output import console, echo_json, progress_bar, report
+from .output import console, echo, echo_json, progress_bar, report
 from .samples import (
     SamplePrinter,
     already_answered,
@@ -58,7 +60,8 @@ def command(
 ) -> None:
     """Generate text from a program.
 
-    FILE is a .bool or .boolc file, or - for standard input. Flags override its header.
+    FILE is a .bool or .boolc file, or - for standard input. Flags override its header. A program
+    whose header lists labels gives one of them, unless an option says how to write text.
     """
     program = source.load_or_blank(file) if messages else source.load(file)
     if compare and resolve_options(program.header.options, options).seed is None:
@@ -66,6 +69,9 @@ def command(
     request = _Request(model.load(program, params, messages), program, params, messages, options)
     if compare:
         _compare(request, as_json)
+        return
+    if _gives_a_label(program, options):
+        _print_label(request, as_json)
         return
     for record in request.records(streams=not as_json):
         if as_json:
@@ -143,6 +149,26 @@ def _unless_finished(pieces: Iterator["Piece"]) -> Iterator["Piece"]:
         if piece.strip() or piece.reasoning or piece.finish_reason not in (None, "eos"):
             return chain(first, pieces)
     raise already_answered()
+
+
+def _gives_a_label(program: Program, options: dict[str, Any]) -> bool:
+    of_text = {*GENERATION_OPTIONS} - {*PROMPT_OPTIONS}
+    is_listed = program.header.labels and not isinstance(program.header.labels, str)
+    return bool(is_listed) and of_text.isdisjoint([*options, *program.header.options])
+
+
+def _print_label(request: _Request, as_json: bool) -> None:
+    """The one that `batch` gives such a row."""
+    row = {**request.params, **({"messages": request.messages} if request.messages else {})}
+    (record,) = batch(request.vm, request.program, [row], **request.options)
+    if "error" in record:
+        raise OptionError(record["error"])
+    if as_json:
+        echo_json({name: value for name, value in record.items() if name not in ("row", "input")})
+        return
+    echo(record["winner"] or "")
+    if record.get("doubtful"):
+        report("note", f"it is doubtful, at a confidence of {record['confidence']:.2f}")
 
 
 def _compare(request: _Request, as_json: bool) -> None:

@@ -10,7 +10,7 @@ import click
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.errors import OptionError
-from ..common.files import write_file, writing
+from ..common.files import check_not_input, write_file, writing
 from ..common.options import RULES
 from ..experiments.words_plot import check_plot_path
 from ..runs.candidate import split_header
@@ -21,9 +21,11 @@ from ..scoring.wanted import wanted_labels
 from ..tuning.grid import Grid, Setting
 from ..tuning.habit_tuner import HabitTuner
 from ..tuning.keywords import tuner_for
+from ..tuning.label_tuner import LabelTuner
 from ..tuning.pipeline import run_tuning
 from ..tuning.plot import plot_costs, plot_tuning
 from ..tuning.result import PROGRAM, Tuning
+from ..tuning.saving import classifier_path
 from ..tuning.suggester import DEFAULT_MAX_COST
 from ..tuning.tuner import Tuner
 from .common import (
@@ -66,6 +68,11 @@ from .tune_report import print_json, print_report
 )
 @click.option(
     "--gold", default="gold", show_default=True, metavar="COLUMN", help="The right answers."
+)
+@click.option(
+    "--classify",
+    is_flag=True,
+    help="Take the labels from the gold column, and learn from its rows.",
 )
 @click.option("--choices", metavar="COLUMN", help="Answer with the best of this column's list.")
 @click.option("--continuation", multiple=True, help="Answer with the best of these. Repeatable.")
@@ -119,6 +126,7 @@ def command(
     arguments: tuple[str, ...],
     tries: tuple[str, ...],
     gold: str,
+    classify: bool,
     choices: str | None,
     continuation: tuple[str, ...],
     metric: str,
@@ -177,6 +185,7 @@ def command(
     reading = table.reading._replace(choices=choices, continuation=continuation)
     tuner = tuner_for(
         *(program, params, options, reading, tried, rivals, Gold(gold, metric), goal),
+        classify=classify,
         shots=shots,
         target_accuracy=target_accuracy,
         suggest=suggest,
@@ -188,13 +197,13 @@ def command(
     if output:
         warn_if_named_as_a_table(output, f"name it {output.stem}.jsonl")
 
-    def text_of(setting: Setting) -> str:
-        saving = tuner.saving(setting).on(model.model, model.models)
-        is_bytecode = save and save.suffix.lower() == ".boolc"
-        return saving.program().dumps() if is_bytecode else saving.source()
+    def files_of(setting: Setting, save: Path) -> dict[Path, str]:
+        return tuner.saving(setting).on(model.model, model.models).files(save)
 
+    if save and isinstance(tuner, LabelTuner):
+        check_not_input(classifier_path(save), map(Path, filter(None, [path, test, output])))
     if save:
-        text_of(tuner.grid.settings[0])  # what cannot be saved is refused before the work
+        files_of(tuner.grid.settings[0], save)  # what cannot be saved is refused before the work
     remedies = {gold: f"give --gold COLUMN for the right answers; {NO_GOLD}"}
     remedies |= {goal.words.column: "correct --avoid-column"} if goal.words.column else {}
     with ExitStack() as stack:
@@ -210,7 +219,8 @@ def command(
     if replaced and (reason := _reason_to_keep(tuning, replaced, is_short)):
         report("note", f"{save} stays as it is, since {reason}")
     elif save:
-        write_file(save, text_of(tuning.best))
+        for file, text in files_of(tuning.best, save).items():
+            write_file(file, text)
         _note_saved(save, tuner, tuning)
     if page:
         body = split_header(tuning.program.source or "")[1] if tuning.program else None
@@ -247,6 +257,8 @@ def _reason_to_keep(tuning: Tuning, name: str, is_short: bool) -> str | None:
 
 def _note_saved(save: Path, tuner: Tuner, tuning: Tuning) -> None:
     report("note", f"{save} has the program with these settings")
+    if isinstance(tuner, LabelTuner) and save.suffix.lower() != ".boolc":
+        report("note", f"{classifier_path(save)} has its classifier; keep the two together")
     if tuner.program.reading.choices and tuner.program.reading.continuation:
         report("note", "a header cannot hold both kinds of labels, so give them to batch again")
     if tuner.candidate(tuning.best).bans_words:

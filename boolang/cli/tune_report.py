@@ -11,6 +11,7 @@ from ..scoring.coverage import rows_to_show
 from ..tuning.gold_tuner import GoldTuner
 from ..tuning.grid import Grid, Setting, describe, is_numeric, shown
 from ..tuning.habit_tuner import HabitTuner
+from ..tuning.label_tuner import LabelTuner
 from ..tuning.plot import curves
 from ..tuning.result import PROGRAM, Tuning
 from ..tuning.suggester import Suggester
@@ -39,6 +40,8 @@ def print_report(tuner: Tuner, tuning: Tuning) -> None:
             _print_costed_trials(tuning, isinstance(tuner, Suggester))
         else:
             _print_trials(tuner.grid, tuning)
+        if isinstance(tuner, LabelTuner):
+            echo("\nEach is fitted and cross-validated. The star has the best probabilities.")
         echo()
     if isinstance(tuner, Suggester) and tuning.program and tuning.program.source:
         body = split_header(tuning.program.source)[1].strip().replace("\n", "\n  ")
@@ -65,6 +68,10 @@ def _print_hints(tuner: Tuner, tuning: Tuning) -> None:
         if not (tuner.program.is_scoring or tuning.accuracy) and tuner.gold.metric == "exact":
             hint = "try --metric contains or --stop; to choose among texts, --continuation"
             report("note", f"no generated answer equals its gold\n  hint: {hint}")
+        if tuning.confusions and not isinstance(tuner, LabelTuner):
+            report(
+                "note", "--classify learns more from labelled rows, and tries a trained classifier"
+            )
         return
     outcomes = tuning.comparison.outcomes
     if not (tuning.validation or tuner.against) and outcomes[PROGRAM] == outcomes["plain"]:
@@ -150,6 +157,9 @@ def _print_coverage(tuning: Tuning, wanted: float | None) -> None:
         echo("\nKeeping only the answers that it is surest of:\n")
         rows = [[f"{c.threshold:.4f}", f"{c.kept:.0%}", f"{c.accuracy:.1%}"] for c in curve]
         echo_table(["confidence from", "rows kept", "accuracy"], rows, 0)
+    if tuning.calibration_error is not None:
+        gap = f"{100 * tuning.calibration_error:.1f} points"
+        echo(f"\nCalibration error, the mean gap between confidence and accuracy: {gap}.")
     if not wanted:
         return
     if not (found := tuning.target):

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .classifier import FIT_AGAIN, Classifier
 from .display import listed
 from .errors import OptionError, did_you_mean
 from .limits import MAX_DIGITS, MAX_NESTING, has_too_many_digits
@@ -13,7 +14,9 @@ from .options import RULES, checked, flag_name, resolve_options
 from .terms import NAME, check_dialect
 
 BAN_FILE = "ban-file"  # in source alone: compiling adds the file's bans to `ban`
-_KEYS = ["model", "dialect", "models", "params", "labels", "tuned", *map(flag_name, RULES)]
+CLASSIFIER = "classifier"  # a file's name in source, and what that file holds in bytecode
+_KEYS = ["model", "dialect", "models", "params", "labels", CLASSIFIER, "tuned"]
+_KEYS += map(flag_name, RULES)
 _SOURCE_KEYS = [*_KEYS, BAN_FILE]
 _TUNED_TEXTS = ("habits", "instead", "avoid", "avoid-regex", "want")
 _TUNED_KEYS = [*_TUNED_TEXTS, "grader", "thresholds", "fitted", "handwritten"]
@@ -31,7 +34,9 @@ class Header:
     tuned: Mapping[str, Any] | None = None
     """What `tune` wrote the program for, under the table's own keys. It changes no token."""
     files: tuple[Path, ...] = field(default=(), compare=False, repr=False)
-    """The ban files that were read for it."""
+    """The files that were read for it."""
+    classifier: Classifier | None = None
+    """What `batch` turns the scores of `labels` into probabilities with."""
 
     @property
     def is_suggested(self) -> bool:
@@ -43,6 +48,7 @@ class Header:
         options = {flag_name(name): value for name, value in self.options.items()}
         table = {"model": self.model, "dialect": self.dialect, **options}
         table["labels"] = self.labels or None
+        table[CLASSIFIER] = self.classifier and self.classifier.to_table()
         table["models"] = dict(self.models) or None
         table["params"] = dict(self.params) or None
         table["tuned"] = None if self.tuned is None else dict(self.tuned)
@@ -67,9 +73,15 @@ class Header:
         models = _models(settings.pop("models", {}))
         labels = _labels(settings.pop("labels", ()))
         tuned = _tuned(settings.pop("tuned")) if "tuned" in settings else None
+        fitted = Classifier.from_table(settings.pop(CLASSIFIER)) if CLASSIFIER in settings else None
         options = {name: checked(name, value) for name, value in settings.items()}
         resolve_options(options)  # refuses those that cannot stand together
-        return cls(model, dialect, options, params, models, labels, tuned)
+        return cls(model, dialect, options, params, models, labels, tuned).with_classifier(fitted)
+
+    def with_classifier(self, classifier: Classifier | None) -> "Header":
+        if classifier and classifier.labels != self.labels:
+            raise OptionError("the classifier was fitted to other labels", hint=FIT_AGAIN)
+        return replace(self, classifier=classifier)
 
 
 def _check_size(key: str, value: object) -> None:

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
+from ..common.display import listed
 from ..common.errors import OptionError
 from ..tables.stored import StoredRows, check_rows
 from . import version_1
 from .candidate import Candidate, read_keywords
 from .file import VERSION_1, RunFile
-from .inputs import Warn, WarnOnce
+from .identity import fitted_for
+from .inputs import Warn, WarnOnce, warn
 from .replies import Record
 from .run import Progress, Run
 from .runner import Assignment, Work
@@ -64,6 +66,7 @@ def streamed(
     worker: Worker, candidate: Candidate, rows: Iterable[object], skip: Container[int] = ()
 ) -> Iterator[Record]:
     """With nothing stored."""
+    _check_classifier(candidate, worker)
     seed = candidate.settings.seed
     assignment = Assignment([candidate], _new_seed() if seed is None else seed, worker.defaults())
     work = (Work(number, row, [0]) for number, row in enumerate(rows) if number not in skip)
@@ -86,6 +89,7 @@ def run_of_one(
     seed: int | None = None,
 ) -> tuple[Run, Candidate]:
     """It refuses a file of any other candidate. Unless a seed is given, the file's holds."""
+    _check_classifier(candidate, worker)
     if (given := candidate.settings.seed) is not None:
         seed = given
     elif file.jobs:
@@ -100,6 +104,14 @@ def run_of_one(
             ours = run.job_of(candidate)
             raise file.another_job([p for p in ours | job if ours.get(p) != job.get(p)])
     return run, candidate
+
+
+def _check_classifier(candidate: Candidate, worker: Worker) -> None:
+    if classifier := candidate.program.header.classifier:
+        then, now = classifier.fitted_for, fitted_for(candidate, worker)
+        if changed := [part for part in now if then.get(part) != now[part]]:
+            message = f"the classifier was fitted for another {listed(changed)}"
+            warn(f"{message}, so its answers may be wrong", "fit it again, with tune --classify")
 
 
 def _new_seed() -> int:

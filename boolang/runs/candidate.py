@@ -65,10 +65,11 @@ class Candidate:
         check_program(program)
         given = {key: checked(key, value) for key, value in options.items() if value is not None}
         labels = program.header.labels
+        classifier = None if reading.is_scored else program.header.classifier
         if labels and not reading.is_scored:
             is_column = isinstance(labels, str)
             reading = reading._replace(**{"choices" if is_column else "continuation": labels})  # type: ignore[arg-type]
-        program = replace(program, header=replace(program.header, labels=()))
+        program = replace(program, header=replace(program.header, labels=(), classifier=classifier))
         is_chat = resolve_options(program.header.options, given).chat
         if not (is_chat or reading.score or reading.choices):
             program = _taking_rows(program)

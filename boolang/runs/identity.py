@@ -39,6 +39,7 @@ def describe(
     settings |= {name: value for name, value, default in pairs if value != default}
     more = {
         "params": candidate.reader.defaults,
+        "classifier": program.header.classifier and program.header.classifier.to_table(),
         "fixed": sorted(candidate.fixed),
         "scored": candidate.scored and digest_of(describe(candidate.scored, defaults, named)),
         **{name: getattr(candidate, name) for name in ("bans_words", "draw", "targets", "adapter")},
@@ -47,6 +48,13 @@ def describe(
     models = {name: named[name] for name in (*program.model_names, *program.judge_names)}
     described = {"program": program_digest(program), "settings": shortened(settings)}
     return described | ({"models": models} if models else {})
+
+
+def fitted_for(candidate: Candidate, worker: Worker) -> dict[str, str]:
+    """What a classifier knows the scores of."""
+    settings, values = candidate.settings, candidate.reader.defaults
+    parts = program_digest(candidate.program), values, settings.rule, settings.per, settings.chat
+    return {"model": digest_of(model_identity(worker.model)), "program": digest_of(parts)}
 
 
 def shortened(settings: Mapping[str, Any]) -> dict[str, Any]:

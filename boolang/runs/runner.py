@@ -135,7 +135,7 @@ class ReplyWriter:
             return costs, lambda: [{"logprobs": _finite(costs.scores)}]
         texts = self._texts(candidate, inputs)
         scoring = self._engine.scoring(requests, texts)
-        return scoring, lambda: _scored(scoring, texts, [*inputs.exact, *inputs.labels])
+        return scoring, lambda: _scored(scoring, texts, inputs, candidate)
 
     def _request(self, index: int, row: int, inputs: Inputs) -> Request:
         candidate, settings = self._candidates[index], self._settings[index]
@@ -195,7 +195,10 @@ def _written(job: "GenerationJob", request: Request) -> Record:
     return (samples[0] if len(samples) == 1 else {"samples": samples}) | seed
 
 
-def _scored(job: "ScoringJob", texts: Sequence[str], typed: Sequence[str]) -> list[Record]:
+def _scored(
+    job: "ScoringJob", texts: Sequence[str], inputs: Inputs, candidate: Candidate
+) -> list[Record]:
+    typed, classifier = [*inputs.exact, *inputs.labels], candidate.program.header.classifier
     records: list[Record] = []
     for logprobs in map(_finite, job.sweep):
         scores = [
@@ -203,6 +206,7 @@ def _scored(job: "ScoringJob", texts: Sequence[str], typed: Sequence[str]) -> li
             for text, logprob, tokens in zip(texts, logprobs, job.token_ids, strict=True)
         ]
         best = {"winner": winner(typed, logprobs), "confidence": confidence(logprobs)}
+        best |= classifier.answer(logprobs, inputs.question) if classifier else {}
         records.append({"scores": scores, **best})
     return records
 

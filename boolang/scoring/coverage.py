@@ -9,6 +9,7 @@ from .scorer import Outcome
 from .statistics import least_rate, mean_interval
 
 _SHARES = (1, 0.9, 0.75, 0.5, 0.25)
+_BINS = 5
 _DIGITS = 4  # of a threshold: it is used as it is printed
 # The chance that one threshold passes by luck. It is small because many are tried, and because new
 # rows have luck of their own.
@@ -56,6 +57,15 @@ class Confidences:
         }
         passing = (each for each in reversed(kept) if least_rate(*kept[each], _RISK) >= accuracy)
         return next(passing, None)
+
+
+def calibration_error(outcomes: Iterable[Outcome]) -> float:
+    """The mean gap between confidence and accuracy, in bins of equally many rows."""
+    pairs = sorted(((o["confidence"], o["score"]) for o in outcomes), key=lambda pair: pair[0])
+    gaps = [0.0] * _BINS
+    for place, (confidence, score) in enumerate(pairs):
+        gaps[place * _BINS // len(pairs)] += confidence - score
+    return sum(map(abs, gaps)) / len(pairs)
 
 
 def rows_to_show(accuracy: float) -> float:

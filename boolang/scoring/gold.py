@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -67,6 +68,13 @@ class Gold:
             | ({} if reply.confidence is None else {"confidence": reply.confidence})
             for case, reply in zip(cases, replies, strict=True)
         ]
+
+    def is_empty(self, cells: object) -> bool:
+        """Whether this is a row that no one has labelled yet."""
+        with suppress(OptionError):  # `of` says what is wrong
+            gold = cell(cells, self.column) if isinstance(cells, Mapping) else "unreadable"
+            return gold is None or (isinstance(gold, str) and not gold.strip())
+        return False
 
     def of(self, cells: Mapping[Any, Any], choices: Sequence[str]) -> Any:
         """A row's gold as the metric takes it. It must be among the choices, if there are any."""

@@ -1,5 +1,6 @@
 """Finds the TOML between two `+++` lines at the top of a source, and reads it."""
 
+import json
 import os
 import re
 import tomllib
@@ -8,13 +9,15 @@ from itertools import chain
 from pathlib import Path
 
 from ..common.ban_files import parse_bans
+from ..common.classifier import Classifier
 from ..common.errors import BoolangError, CompileError, LimitError, OptionError, Source, Span
 from ..common.files import decode_text, open_file, read_bytes
-from ..common.header import BAN_FILE, Header
+from ..common.header import BAN_FILE, CLASSIFIER, Header
 from ..common.limits import MAX_HEADER_MARKS, MAX_NESTING, MAX_SOURCE_BYTES
 from ..common.options import flag_name
 
 _BESIDE = "keep the file beside the program, or in a folder below it"
+_FILE_KEYS = (BAN_FILE, CLASSIFIER)
 OPENING = re.compile(r"\s*+(\+\+\+)[ \t]*+(?:\r?\n|\Z)")
 CLOSING = re.compile(r"^[ \t]*+\+\+\+[ \t]*+(?:\r?\n|\Z)", re.MULTILINE)
 _QUOTED = "|".join(
@@ -56,20 +59,18 @@ def read_header(source: Source, folder: Path | None = None) -> tuple[Header, int
             hint = r"a path with backslashes goes in single quotes: model = 'C:\models\mine'"
         place = _toml_fault(str(error), body) or fence
         raise CompileError(f"the header is not valid TOML: {error}", place, hint) from None
-    files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) == BAN_FILE}
+    files = {key: table.pop(key) for key in list(table) if flag_name(key.lower()) in _FILE_KEYS}
     try:
         header = Header.from_table(table)
     except OptionError:
         raise _first_fault(table, body, fence) from None
     for key, names in files.items():
         try:
-            paths = _ban_files(names, folder)
-            bans = (*header.options.get("ban", ()), *chain(*map(_read_bans, paths)))
+            add = _with_classifier if key.lower() == CLASSIFIER else _with_bans
+            header = add(header, names, folder)
         except BoolangError as error:
             place = error.span or _find_key(body, key) or fence
             raise CompileError(error.message, place, error.hint) from None
-        options = {**header.options, "ban": bans}
-        header = replace(header, options=options, files=(*header.files, *map(Path, paths)))
     return header, closing.end()
 
 
@@ -97,27 +98,45 @@ def place_in_header(source: Source, key: str | None, table: str | None = None) -
     return found or Span(source, closing.end(), closing.end())
 
 
-def _ban_files(names: object, folder: Path | None) -> list[str]:
+def _with_bans(header: Header, names: object, folder: Path | None) -> Header:
+    instead = 'list the bans here, as ban = ["one", "another"]'
+    several = names if isinstance(names, list) else [names]
+    paths = [_path(BAN_FILE, name, folder, instead) for name in several]
+    bans = chain(header.options.get("ban", ()), *(parse_bans(_read(p), str(p)) for p in paths))
+    options = {**header.options, "ban": tuple(bans)}
+    return replace(header, options=options, files=(*header.files, *paths))
+
+
+def _with_classifier(header: Header, name: object, folder: Path | None) -> Header:
+    path = _path(CLASSIFIER, name, folder, "compile the program: its bytecode needs no other file")
+    try:
+        table = json.loads(_read(path))
+    except (ValueError, RecursionError):
+        table = None
+    header = header.with_classifier(Classifier.from_table(table))
+    return replace(header, files=(*header.files, path))
+
+
+def _path(key: str, name: object, folder: Path | None, instead: str) -> Path:
     if folder is None:
-        message = f"{BAN_FILE} is read only for a program that is itself loaded from a file"
-        raise OptionError(message, hint='list the bans here, as ban = ["one", "another"]')
-    paths = []
-    for name in names if isinstance(names, list) else [names]:
-        if not isinstance(name, str):
-            raise OptionError(f"{BAN_FILE} must be a path in quotes, or a list of them")
-        path = os.path.join(folder, name)
-        if not os.path.isfile(path):  # a pipe or a device could keep the load waiting
-            raise OptionError(f"there is no file {path:.200}", hint=_BESIDE)
-        # The bans go into bytecode and explanations, so a stranger's program could leak a file.
-        if not Path(path).resolve().is_relative_to(folder.resolve()):
-            raise OptionError(f"{name:.200} is outside the program's folder", hint=_BESIDE)
-        paths.append(path)
-    return paths
+        message = f"{key} is read only for a program that is itself loaded from a file"
+        raise OptionError(message, hint=instead)
+    if not isinstance(name, str):
+        raise OptionError(
+            f"{key} must be a path in quotes{', or a list of them' * (key == BAN_FILE)}"
+        )
+    path = os.path.join(folder, name)
+    if not os.path.isfile(path):  # a pipe or a device could keep the load waiting
+        raise OptionError(f"there is no file {path:.200}", hint=_BESIDE)
+    # What is read goes into bytecode and explanations, so a stranger's program could leak a file.
+    if not Path(path).resolve().is_relative_to(folder.resolve()):
+        raise OptionError(f"{name:.200} is outside the program's folder", hint=_BESIDE)
+    return Path(path)
 
 
-def _read_bans(path: str) -> list[str]:
+def _read(path: Path) -> str:
     with open_file(path) as stream:
-        return parse_bans(decode_text(read_bytes(stream, path, MAX_SOURCE_BYTES), path), path)
+        return decode_text(read_bytes(stream, str(path), MAX_SOURCE_BYTES), str(path))
 
 
 def _first_fault(table: dict[str, object], body: Span, fence: Span) -> CompileError:

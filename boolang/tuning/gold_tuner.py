@@ -1,5 +1,6 @@
 """Tuning on rows that have right answers."""
 
+from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from ..bytecode.program import Program
 from ..common.display import brief
-from ..common.errors import BoolangWarning, OptionError
+from ..common.errors import BoolangWarning, OptionError, notes
 from ..common.options import CONSTRAINTS
 from ..runs.candidate import SAMPLING, Candidate
 from ..runs.inputs import Inputs, WarnOnce, warn
@@ -72,8 +73,11 @@ class GoldTuner(Tuner):
 
     def check_rows(self, rows: StoredRows, numbers: Sequence[int], name: str) -> None:
         """A wrong gold is an error, since leaving such rows out would change the figures."""
-        warn_once = WarnOnce()
-        for number in numbers:
+        warn_once, labelled = WarnOnce(), self.labelled(rows, numbers)
+        if 0 < len(labelled) < len(numbers):
+            count = f"{len(numbers) - len(labelled):,} of the {len(numbers):,} rows of {name}"
+            notes.info(f"{count} have no {self.gold.column}, and are left for batch")
+        for number in labelled or numbers:  # with no gold at all, the first row says so
             try:
                 inputs = self.program.reader.read(cells := rows[number])
             except OptionError:
@@ -86,6 +90,14 @@ class GoldTuner(Tuner):
             for column in self.grid.axes.keys() & inputs.own:
                 message = f"{column} is being tried, so the column of that name is not used"
                 warn_once(BoolangWarning(message))
+
+    def labelled(self, rows: StoredRows, numbers: Sequence[int]) -> Sequence[int]:
+        return array("q", (number for number in numbers if not self.gold.is_empty(rows[number])))
+
+    def split(
+        self, rows: StoredRows, table: Sequence[int], test: Sequence[int] | None = None
+    ) -> Split:
+        return super().split(rows, self.labelled(rows, table), self.labelled(rows, test or ()))
 
     def check_split(self, parts: Split) -> None:
         if (count := len(parts.validation)) < (self.shots or 0):

@@ -20,6 +20,7 @@ from ..tables.stored import check_rows
 from .gold_tuner import GoldTuner
 from .grid import Grid
 from .habit_tuner import HabitTuner
+from .label_tuner import UNREAD_LABELS, LabelTuner
 from .pipeline import run_tuning
 from .result import Tuning
 from .suggester import Suggester
@@ -46,6 +47,7 @@ def tune(
     metric: str | Metric = "exact",
     choices: str | Sequence[str] | None = None,
     continuation: str | Sequence[str] = (),
+    classify: bool = False,
     shots: int | None = None,
     target_accuracy: float | None = None,
     # With a habit:
@@ -64,7 +66,8 @@ def tune(
     """Choose the best of `grid` on half of the rows, and test it on the rest, or on `test`.
 
     A row's answer is the likeliest text in its column `choices`, or of the texts in `continuation`,
-    or else what the program generates. `metric(answer, gold)` scores it from 0 to 1. With `habit`,
+    or else what the program generates. `metric(answer, gold)` scores it from 0 to 1. `classify`
+    takes the labels from the golds, and fits a classifier to them. With `habit`,
     `avoid` and its kin, or `want`, there is no gold, and `suggest` can write the programs to try.
     `options` are those of `VM.score` or `VM.generate`, and `seed` also divides the rows. `output`
     keeps the replies, and those that it has are not written again.
@@ -82,6 +85,7 @@ def tune(
     goal = Goal.of(Words.of(avoid, avoid_regex, avoid_column), habit, want, grader, grader_url)
     tuner = tuner_for(
         *(program, params, options, reading, grid, against, Gold(gold, metric), goal),
+        classify=classify,
         shots=shots,
         target_accuracy=target_accuracy,
         suggest=suggest,
@@ -103,6 +107,7 @@ def tuner_for(
     gold: Gold,
     goal: Goal,
     *,
+    classify: bool,
     shots: int | None,
     target_accuracy: float | None,
     suggest: bool,
@@ -111,6 +116,11 @@ def tuner_for(
 ) -> Tuner:
     """The one for this kind of task. What belongs to the other kind is refused."""
     check_program(program)
+    # A saved classifier may have seen the held-out rows, so it is fitted again.
+    classify = classify or bool(program.header.classifier and not (goal or reading.is_scored))
+    program = replace(program, header=program.header.with_classifier(None))
+    if classify and not reading.continuation:
+        reading = reading._replace(continuation=UNREAD_LABELS)
     grid, has_gold = Grid(program, tried), reading.is_scored or gold != Gold()
     if goal and has_gold:
         message = "a habit is looked for in free replies, which have no gold, choices or metric"
@@ -128,7 +138,8 @@ def tuner_for(
             raise OptionError(f"{'suggest' if suggest else 'instead'} needs a habit", hint=hint)
         if max_cost is not None:
             raise OptionError("only free replies have a cost", hint=hint)
-        return GoldTuner(candidate, grid, against, gold, shots, target_accuracy)
+        kind = LabelTuner if classify else GoldTuner
+        return kind(candidate, grid, against, gold, shots, target_accuracy)
     if shots is not None:
         raise OptionError("shots are rows with their gold, and these rows have none")
     if target_accuracy is not None:

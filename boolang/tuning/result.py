@@ -78,6 +78,8 @@ class Tuning:
     """For scored answers: accuracy as fewer rows are kept."""
     target: Coverage | None = field(default=None, repr=False)
     """At the threshold that showed `target_accuracy` on the validation rows, if one did."""
+    calibration_error: float | None = field(default=None, repr=False)
+    """With `classify`: how far a confidence is from the share of such rows that are right."""
     confusions: list[tuple[str, str, int]] = field(default_factory=list, repr=False)
     """For fixed labels: each gold and wrong answer, with its count, the commonest first."""
     program: Program | None = field(default=None, repr=False, compare=False)

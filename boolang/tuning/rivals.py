@@ -72,7 +72,7 @@ def from_file(name: str, program: Program, ours: Candidate) -> Candidate:
     options = {each: header[each] for each in unset if each in header}
     options |= {each: value for each, value in ours.options.items() if each not in BAN_OPTIONS}
     params = {key: value for key, value in ours.params.items() if key in program.parameters}
-    program = replace(program, header=replace(program.header, labels=()))
+    program = replace(program, header=replace(program.header, labels=(), classifier=None))
     try:
         rival = Candidate.of(program, params, options, ours.reading._replace(column={}), name)
     except OptionError as error:

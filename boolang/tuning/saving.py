@@ -4,13 +4,16 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
 
 from ..bytecode.program import Program
+from ..common.classifier import Classifier
+from ..common.display import to_json
 from ..common.errors import OptionError
-from ..common.header import BAN_FILE, Header
+from ..common.header import BAN_FILE, CLASSIFIER, Header
 from ..common.options import CONSTRAINTS, flag_name
 from ..compiler import compile_source
 from ..runs.candidate import Candidate, split_header
@@ -24,6 +27,7 @@ class Saving(NamedTuple):
     original: Program
     changes: dict[str, Any]
     """The header keys to set. A value of None takes its key away."""
+    classifier: Classifier | None = None
 
     @classmethod
     def of(cls, candidate: Candidate, setting: Setting, more: Mapping[str, Any]) -> "Saving":
@@ -54,15 +58,26 @@ class Saving(NamedTuple):
         named = {"model": model, "models": {k: v for k, v in models.items() if k in used}}
         return self._replace(changes={k: v for k, v in named.items() if v} | self.changes)
 
+    def files(self, path: Path) -> dict[Path, str]:
+        """What to write, with the program last."""
+        if path.suffix.lower() == ".boolc":
+            return {path: self.program().dumps()}
+        if not self.classifier:
+            return {path: self.source()}
+        beside = classifier_path(path)
+        return {beside: to_json(self.classifier.to_table()) + "\n", path: self.source(beside.name)}
+
     def program(self) -> Program:
-        with suppress(OptionError):  # bytecode has no source, and some values have no TOML
-            return self._compiled(self.source())
+        if not self.classifier:  # source could only name its file
+            with suppress(OptionError):  # bytecode has no source, and some values have no TOML
+                return self._compiled(self.source())
         table = self.original.header.to_table()
         _apply(table, self.changes)
-        return replace(self.original, header=Header.from_table(table), source=None)
+        header = Header.from_table(table).with_classifier(self.classifier)
+        return replace(self.original, header=header, source=None)
 
-    def source(self) -> str:
-        program, changes = self
+    def source(self, classifier_file: str | None = None) -> str:
+        program, changes = self.original, self.changes | {CLASSIFIER: None}
         if program.source is None:
             raise OptionError("bytecode has no source to save", hint="save it as a .boolc")
         header, body = split_header(program.source)
@@ -74,13 +89,23 @@ class Saving(NamedTuple):
         except tomlkit.exceptions.ConvertError:
             hint = "TOML has no null; save it as a .boolc"
             raise OptionError("an option's value cannot stand in a header", hint=hint) from None
-        start = f"+++\n{tomlkit.dumps(document).strip()}\n+++\n"
         # A file drops the newlines at its end, and a prompt from -e may need them.
-        text = start + body.rstrip("\n") + "\n"
-        return text if self._compiled(text).loads == program.loads else start + body + "{}\n"
+        ending = body.rstrip("\n") + "\n"
+        if self._compiled(_fenced(document) + ending).loads != program.loads:
+            ending = body + "{}\n"
+        _apply(document, {CLASSIFIER: classifier_file})  # only now, as it is not there to be read
+        return _fenced(document) + ending
 
     def _compiled(self, source: str) -> Program:
         return compile_source(source, max_variants=len(self.original.loads), is_file=True).program
+
+
+def classifier_path(program: Path) -> Path:
+    return program.with_suffix(".classifier.json")
+
+
+def _fenced(document: tomlkit.TOMLDocument) -> str:
+    return f"+++\n{tomlkit.dumps(document).strip()}\n+++\n"
 
 
 def _laid_out(value: Any) -> Any:

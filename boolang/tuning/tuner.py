@@ -56,7 +56,9 @@ class Tuner(ABC):
         wanted = dict.fromkeys(name for reader in readers for name in reader.wanted)
         return list(wanted), [name for reader in readers for name in reader.required]
 
-    def split(self, rows: StoredRows, table: range, test: range | None = None) -> Split:
+    def split(
+        self, rows: StoredRows, table: Sequence[int], test: Sequence[int] | None = None
+    ) -> Split:
         numbers = {"validation": table, "held_out": test} if test else {"divided": table}
         numbers = numbers if self.chooses else {"held_out": table}
         parts = split(rows, self.plain, self.seed, answer=self.answer, **numbers)

@@ -17,6 +17,7 @@ from ..scoring.comparison import PLAIN, Comparison, Figures
 from ..scoring.evaluation import Outcomes
 from .gold_tuner import GoldTuner
 from .habit_tuner import HabitTuner
+from .label_tuner import LabelTuner
 from .result import PROGRAM, Tuning
 from .suggester import Suggester
 from .tuner import Tuner
@@ -58,6 +59,8 @@ def _digest(tuner: Tuner, run: Run, rows: range) -> str:
 
 def _is_same(tuner: Tuner, job: Record) -> bool:
     terms: list[Any]
+    if isinstance(tuner, LabelTuner):
+        return False  # that version fitted nothing
     if isinstance(tuner, GoldTuner):
         metric, terms = tuner.gold.metric, [(), (), None, [], False, None, tuner.shots]
         terms += ["split"] if tuner.target_accuracy and not tuner.grid.axes else []

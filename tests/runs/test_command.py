@@ -239,7 +239,9 @@ def test_bad_input_is_refused_before_a_model_loads(run, table, out, loads, text,
 
 
 def without_jobs(records):
-    return [{name: v for name, v in record.items() if name != "job"} for record in records]
+    """A score's last digits depend on the processor, so they go too."""
+    rounded = json.loads(json.dumps(records), parse_float=lambda text: round(float(text), 3))
+    return [{name: v for name, v in record.items() if name != "job"} for record in rounded]
 
 
 @pytest.mark.parametrize("name", ["batch-v1.jsonl", "batch-v2.jsonl"])

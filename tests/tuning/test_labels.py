@@ -25,7 +25,7 @@ ROWS = [["Customer message", "gold"], *([f"t{n}", ["yes", "no"][n % 2]] for n in
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, toy):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ModelChoice, "load", lambda choice: toy)
+    monkeypatch.setattr(ModelChoice, "load", lambda choice, *program: toy)
     Path("f.bool").write_text(r"{\(q)~\:\(w)}:")
     Path("rows.csv").write_text("".join(";".join(row) + "\n" for row in ROWS))
 
@@ -169,3 +169,13 @@ def test_stored_labels(toy, name):
     assert [each["continuation"] for each in record["scores"]] == [" yes", " no"]
     with pytest.warns(BoolangWarning, match="this writes free text"):
         toy.generate(program, {"q": "a"}, max_tokens=1)
+
+
+def test_run_gives_the_label_that_batch_does(cli):
+    program = GOLDEN / "labels.bool"
+    (record,) = records(cli("batch", program, "-", stdin="q\na\n").stdout)
+    result = cli("run", program, "--set", "q=a")
+    assert (result.stdout, result.stderr) == (f"{record['winner']}\n", "")
+    printed = json.loads(cli("run", program, "--set", "q=a", "--json").stdout)
+    assert printed == {name: record[name] for name in ("scores", "winner", "confidence")}
+    assert "this writes free text" in cli("run", program, "--set", "q=a", "--max-tokens", 1).stderr
