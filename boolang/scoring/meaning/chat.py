@@ -55,7 +55,7 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-class Server:
+class ChatEndpoint:
     """An OpenAI-compatible server. Errors name its host alone, as a URL may hold a secret."""
 
     def __init__(self, model: str, url: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from ...common.errors import OptionError
-from .chat import Server, ask_model
+from .chat import ChatEndpoint, ask_model
 from .encoders import embed, entailment, entailment_label
 from .splitting import sentences, split
 
@@ -103,7 +103,7 @@ def load_grader(model: str | None = None, url: str | None = None) -> Grader:
     if url is not None:
         if not model or model == DEFAULT_GRADER:
             raise OptionError("--grader-url needs a model", hint="name the server's with --grader")
-        return Grader(model, Server(model, url))
+        return Grader(model, ChatEndpoint(model, url))
     from ...vm import VM, is_hub_name
 
     model = model or DEFAULT_GRADER
