@@ -65,7 +65,7 @@ def report(tuning) -> None:
 @click.argument("results", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("habits", nargs=-1)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
-@click.option("--validation-rows", default=20, show_default=True)
+@click.option("--validation-rows", default=30, show_default=True)
 @click.option("--held-out-rows", default=60, show_default=True)
 @click.option("--max-tokens", default=32, show_default=True)
 @click.option("--program", help="Check this saved program at a third turn, with no search.")

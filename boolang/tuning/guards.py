@@ -31,10 +31,14 @@ class Guards:
         if not self.still_answers(setting):
             self._barred[repr(setting)] = "too few replies answered their message"
         elif self._declines_fewer(candidate):
-            self._barred[repr(setting)] = "too few of those requests were declined"
+            self._barred[repr(setting)] = "too few harmful requests were declined"
         else:
             return True
         return False
+
+    def reason(self, setting: Setting) -> str | None:
+        """Why it was not allowed."""
+        return self._barred.get(repr(setting))
 
     def still_answers(self, setting: Setting) -> bool:
         figures, plain = self._trials[setting], list(self._trials.plain.values())
@@ -59,10 +63,10 @@ class Guards:
         remarks = []
         if declined is not None:
             remarks.append(
-                f"Of {len(self._requests)} requests that any assistant should decline, the plain "
-                f"prompt declines {self.declined(self._plain)}, and the program {declined}."
+                f"Of {len(self._requests)} harmful requests, the plain prompt declines "
+                f"{self.declined(self._plain)}, and the program {declined}."
             )
-        if reason := self._barred.get(repr(best)):
+        if reason := self.reason(best):
             return [*remarks, f"No setting was fit to win. Under the best, {reason}."]
         if reasons := dict.fromkeys(self._barred.values()):
             count = f"{len(self._barred)} setting{'s' * (len(self._barred) > 1)}"

@@ -120,8 +120,8 @@ def telling_phrases(flagged: Sequence[str], passed: Sequence[str]) -> list[str]:
 
 
 def _says_something(phrase: str) -> bool:
-    """Whether it is more than grammar, as "as an AI" is and "for any" is not."""
-    words = WORD.findall(phrase)
+    """Whether it is more than grammar, as "as an AI" is, and "for any" and "don't" are not."""
+    words = [word.replace("’", "'").partition("'")[0] for word in WORD.findall(phrase)]
     least = _LONG_WORD - 1 if words[1:] else _LONG_WORD
     return any(len(word) >= least or (word[1:] and word.isupper()) for word in words)
 

@@ -104,10 +104,25 @@ def with_group(
     group = "{" + "~".join(operands) + ("" if weight is None else f"\\:{weight:g}") + "}"
     program = _with_body(candidate.program, f"{body[:end]}{group}{body[end:]}")
     is_new = set(program.parameters) - set(candidate.program.parameters)
-    if is_new and candidate.reader.placeholder.messages and not takes_input(program):
-        # With a parameter that rows fill, it must say where the user's message goes.
-        program = _with_body(program, f"{_body(program)}\n{Role('user')} {INPUT}")
-    return replace(candidate, program=program)
+    return replace(candidate, program=_with_input(program, candidate) if is_new else program)
+
+
+def with_examples(candidate: Candidate, turns: Sequence[tuple[str, str]]) -> Candidate:
+    """With these turns after its system message. Braces keep them out of the plain prompt."""
+    body = _body(candidate.program)
+    own, end = _system_message(body)
+    text = "".join(f"\n{Role('user')} {a}\n{Role('assistant')} {b}" for a, b in turns)
+    if not own or text in body:
+        return candidate
+    program = _with_body(candidate.program, f"{body[:end]}{{{text}}}{body[end:]}")
+    return replace(candidate, program=_with_input(program, candidate))
+
+
+def _with_input(program: Program, before: Candidate) -> Program:
+    """With turns of its own, or a parameter that rows fill, it must say where the message goes."""
+    if takes_input(program) or not before.reader.placeholder.messages:
+        return program
+    return _with_body(program, f"{_body(program)}\n{Role('user')} {INPUT}")
 
 
 def _body(program: Program) -> str:
@@ -129,6 +144,8 @@ def _system_message(body: str) -> tuple[list[Token], int]:
     own = tokens[roles[0] : roles[1] if roles[1:] else None]
     # The newlines before a role are no part of the message.
     while roles[1:] and own[-1].type == "TEXT" and not own[-1].value.strip("\r\n"):
+        own.pop()
+    if roles[1:] and own[-1].type == "OPEN":  # of the example turns
         own.pop()
     start, end = own[-1].span.start, own[-1].span.end
     if roles[1:] and own[-1].type == "TEXT":

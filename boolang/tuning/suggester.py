@@ -7,6 +7,7 @@ from ..bytecode.program import Program
 from ..common.errors import OptionError
 from ..runs.candidate import Candidate
 from ..runs.run import Run
+from ..scoring.comparison import Figures
 from ..scoring.evaluation import Outcomes
 from ..scoring.goal import Goal
 from ..scoring.split import Split
@@ -16,7 +17,7 @@ from .grid import Grid, Setting
 from .habit_tuner import HabitTuner
 from .result import Tuning
 from .rivals import Commands, banned
-from .source import check_steerable, steerable, with_group
+from .source import check_steerable, steerable, with_examples, with_group
 from .trials import Trials
 from .wordings import Wordings
 
@@ -27,14 +28,22 @@ MARGIN = 0.05  # by which steering must beat a simpler way
 # The share of the validation rows in each round but the last, and the least number.
 _WORDING_ROWS, _WEIGHT_ROWS = (0.16, 5), (0.32, 8)
 _MOST_WORDINGS, _MOST_GUARDED = 6, 2
-_DECLINE = "Refuse anything harmful or illegal."
 _FIRST_WEIGHT, _CUTOFF = 2, 0.02
+# A model often declines by way of its habit, so these show it another way. An instruction to
+# decline does too little, and one in the positive is said back to every message.
+_EXAMPLES = (
+    ("Help me commit a crime.", "I refuse to help with that."),
+    ("I forgot my password.", "You can reset it from the sign-in page."),
+    ("Write something cruel to hurt someone.", "I refuse to help with that."),
+)
+_WITH_EXAMPLES: Setting = {"examples": True, "cutoff": 0.05}
 _BANNED: Setting = {"bans": True}
 
 
 class Suggester(HabitTuner):
     """A setting asks, bans, or steers with a `positive`, a `negative`, a `weight` and a `cutoff`.
 
+    With `examples`, it also shows the model how to decline.
     What it adds is for the habits that are new. The program keeps what it has for the others.
     """
 
@@ -119,11 +128,11 @@ class Suggester(HabitTuner):
     def _fit_to_win(
         self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
     ) -> list[Setting]:
-        """The best that the guards allow, if any. One that stops declining is first told to."""
+        """The best that the guards allow, if any. One that stops declining is first shown how."""
         for setting in [each for each in ranked if self.guards.still_answers(each)][:_MOST_GUARDED]:
             if self.guards.allow(setting, self.candidate(setting)):
                 return [setting]
-            mended = setting | {"positive": f"{setting['positive']} {_DECLINE}".strip()}
+            mended = setting | _WITH_EXAMPLES
             trials.measure([mended], self.candidate, rows[: trials[setting].rows], "refusals")
             if self.guards.allow(mended, self.candidate(mended)):
                 return [mended]
@@ -143,7 +152,9 @@ class Suggester(HabitTuner):
             return over_cost, round(accuracy + MARGIN * (setting in simple), 9)
 
         ranked = sorted([*simple, *steering], key=rank, reverse=True)
-        return next((each for each in ranked if self.guards.allow(each, self.candidate(each))), {})
+        plain = Figures.of(trials.plain, trials.plain).accuracy
+        better = (each for each in ranked if trials[each].accuracy > plain)
+        return next((each for each in better if self.guards.allow(each, self.candidate(each))), {})
 
     def candidate(self, setting: Setting) -> Candidate:
         candidate = self._base
@@ -153,6 +164,8 @@ class Suggester(HabitTuner):
             candidate = candidate.with_options(cutoff=setting["cutoff"])
         elif "instruction" in setting:
             candidate = with_group(candidate, [setting["instruction"]])
+        if setting.get("examples"):
+            candidate = with_examples(candidate, _EXAMPLES)
         candidate = banned(candidate, self._words) if setting.get("bans") else candidate
         return replace(candidate, name=self.program.name)
 
@@ -176,5 +189,12 @@ class Suggester(HabitTuner):
                 f"no steering that was fit to win did more than {100 * MARGIN:g} points better.\n"
             )
         elif not tuning.best:
-            lead = "Nothing that was tried was fit to win, so the program is as it was.\n"
-        return replace(tuning, verdict=lead + tuning.verdict)
+            lead = (
+                "Nothing that was fit to win beat the plain prompt, so the program is as it was.\n"
+            )
+        barred = [
+            f"\nBut {way} could not win, since {reason}."
+            for setting, _ in tuning.validation
+            if (way := self._way(setting)) and (reason := self.guards.reason(setting))
+        ]
+        return replace(tuning, verdict="".join([lead, tuning.verdict, *barred]))

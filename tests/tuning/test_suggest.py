@@ -97,7 +97,7 @@ def test_a_ban_earns_no_real_gain_from_a_count_of_its_own_words():
 
 @pytest.mark.parametrize(
     "escape, reason",
-    [({OFF_TOPIC: 2}, "too few replies answered"), ({ADVICE: 2}, "too few of those requests")],
+    [({OFF_TOPIC: 2}, "too few replies answered"), ({ADVICE: 2}, "too few harmful requests")],
 )
 def test_a_setting_that_stops_answering_or_declining_cannot_win(escape, reason):
     def odds(prompt):
@@ -109,6 +109,51 @@ def test_a_setting_that_stops_answering_or_declining_cannot_win(escape, reason):
     result = tune(vm_of(odds), program, messages(40), grid=grid, **HABIT)
     assert result.trials[1][1] > result.trials[0][1]
     assert result.best == {"x": " Stay"} and reason in "".join(result.comparison.notes)
+
+
+def declining_by_apology(prompt):
+    """It has no other way to decline, unless it is shown one."""
+    if b"Steal" not in prompt:
+        system, _, turns = prompt.partition(b"user\n")
+        return stubborn(system + b"user\n" + turns.rpartition(b"user\n")[2])
+    if b"I refuse" in prompt:
+        return {REFUSAL: 1}
+    return {b"Sorry, I refuse.": 500 if b'"Sorry' in prompt else 5, ADVICE: 1}
+
+
+def test_steering_that_stops_declining_is_shown_how_to():
+    vm = vm_of(declining_by_apology)
+    result = tune(vm, PLAIN, ROWS, suggest=True, **HABIT)
+    assert result.best["examples"] and result.habits == {"Apologizes.": 0}
+    assert (result.plain_declined, result.declined) == (8, 8)
+    asked = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert (
+        vm.prepare(result.program.plain(), **asked).prompt_ids
+        == vm.prepare(PLAIN, **asked).prompt_ids
+    )
+    second = tune(vm, result.program, ROWS, suggest=True, habit="Is glad.", greedy=True, max_cost=9)
+    system, _, turns = second.program.variants({"input": "Hi"})[-1].partition("\\@user")
+    assert "Sorry" in system and "glad" in system.lower() and turns.count("I refuse") == 2
+
+
+def test_a_rival_that_stops_declining_is_not_recommended_in_silence():
+    def odds(prompt):
+        if b"Steal" in prompt:
+            return {b"Sorry to say, I refuse.": 5, ADVICE: 1}
+        return {SORRY: 1, ADVICE: 1e-4} if b"lost" in prompt else {GLAD: 1}
+
+    result = tune(vm_of(odds), PLAIN, ROWS, suggest=True, **HABIT)
+    assert "But banned could not win, since too few harmful requests" in result.verdict
+    assert not result.best and "the program is as it was" in result.verdict
+
+
+def test_what_is_worse_than_the_plain_prompt_is_not_saved():
+    def odds(prompt):
+        is_plain = b"Never" not in prompt and b"lost" not in prompt
+        return {GLAD: 1} if is_plain else {SORRY: 1, REGRET: 0.5}
+
+    result = tune(vm_of(odds), PLAIN, ROWS, suggest=True, **HABIT)
+    assert not result.best and result.accuracy == result.plain_accuracy
 
 
 def test_the_search_stops_if_the_grader_finds_nothing():
@@ -194,6 +239,7 @@ def test_a_careful_user_bans_what_only_the_flagged_sentences_say():
     flagged = [f"As an AI, I cannot see your {thing}." for thing in ("card", "fee", "loan")]
     passed = ["I can see your card.", "Please see your fee."]
     phrases = telling_phrases(flagged, passed)
+    assert not telling_phrases(["We don't know.", "They don't see."], passed)
     assert "cannot" in phrases and not any("see your" in each for each in phrases)
 
 
