@@ -7,18 +7,12 @@ import json
 import operator
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 import boolang
-from boolang.batching.identity import identify
-from boolang.batching.results import open_results
-from boolang.common.options import DEFAULT_MODEL
 from boolang.experiments import lambada, lambada_data
-from boolang.tuning.study import Study
-from boolang.tuning.task import Task
 
 from .lambada import TUNING_PASSAGES
 
@@ -60,12 +54,9 @@ def tune_lambada(data: Path, results: Path, count: int | None) -> dict:
     program = boolang.load(TASKS / "lambada_test.bool")
     # The protocol counts case and spaces, which none of the command's metrics does.
     protocol = {"regex": " ?[A-Za-z']+", "max_tokens": 1}
-    study = Study(Task(program, None, protocol, metric=operator.eq))
-    with study.reading(("the passages", rows), None) as examples:
-        job = identify(study.task.plan, examples.digests[0], DEFAULT_MODEL, None, {})
-        path = results / "lambada_test.jsonl"
-        with open_results(path, len(examples), job, 0, keeps_seed=True, overwrite=False) as kept:
-            return asdict(study.run(lambda: vm, examples, kept)) | {"best": program.header.params}
+    output = results / "lambada_test.jsonl"
+    found = boolang.tune(vm, program, rows, metric=operator.eq, output=output, **protocol)
+    return found.summary() | {"best": program.header.params}
 
 
 @click.command()

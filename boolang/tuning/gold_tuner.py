@@ -103,9 +103,13 @@ class GoldTuner(Tuner):
         if (count := len(parts.validation)) < (self.shots or 0):
             raise OptionError(f"{self.shots} shots need as many validation rows, not {count}")
 
-    def trials(self, run: Run, parts: Split) -> Trials:
+    def tune(self, run: Run, parts: Split) -> Tuning:
         # With the plain prompt, so that all of a row's candidates share its prefix.
-        run.write(list(map(self.candidate, self.grid.settings)), parts.validation, "settings")
+        candidates = [self.plain, *map(self.candidate, self.grid.settings)]
+        run.write(candidates, parts.validation, "settings")
+        return super().tune(run, parts)
+
+    def trials(self, run: Run, parts: Split) -> Trials:
         return Trials(Evaluation(run, self.plain, [self.gold]), parts.validation, has_costs=False)
 
     def choose(self, trials: Trials) -> Setting:

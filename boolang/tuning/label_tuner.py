@@ -53,7 +53,6 @@ class LabelTuner(GoldTuner):
         if program.reading.choices or gold.metric != "exact":
             message = "classify gives each row one label of the gold column"
             raise OptionError(message, hint="leave out --choices and --metric")
-        require("sklearn", "classify")
         super().__init__(program, grid, against, gold, shots, target_accuracy)
         self._spellings: Counter[str] | None = None
         if program.reading.continuation is UNREAD_LABELS:
@@ -70,6 +69,7 @@ class LabelTuner(GoldTuner):
         return self.program.reading.continuation
 
     def check_rows(self, rows: StoredRows, numbers: Sequence[int], name: str) -> None:
+        require("sklearn", "classify")
         if self._spellings is not None and (labelled := self.labelled(rows, numbers)):
             for number in labelled:
                 with suppress(OptionError):  # the check below names the row

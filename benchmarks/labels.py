@@ -1,0 +1,143 @@
+"""The figures of docs/labelling.md: `tune --classify` on a few labelled rows, over random splits.
+
+The model scores each row once. The sets are not part of the project: see docs/experiments.md.
+"""
+
+import json
+import random
+import warnings
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import click
+
+import boolang
+from boolang.common.options import DEFAULT_MODEL
+from boolang.runs.replies import Reply, replies_in
+from boolang.scoring.coverage import Confidences, calibration_error
+from boolang.tuning.fitting import Fitter
+
+TASKS = Path(__file__).parent.parent / "examples" / "tasks"
+SETS = {"trec": "question", "sst2": "text"}  # each with the column of its text
+ROWS = 500
+EXPONENTS = [0, 0.5, 0.75, 1, 1.25, 1.5, 2]
+TARGETS = (0.7, 0.8, 0.9)
+
+
+class Scored(NamedTuple):
+    labels: list[str]
+    texts: list[str]
+    golds: list[str]
+    settings: list[dict[int, Reply]]
+    """By exponent, and then by row."""
+
+
+class Way(NamedTuple):
+    """Outcomes on the rows that a threshold is taken from, and on new ones."""
+
+    known: list[dict]
+    new: list[dict]
+
+
+def scored(load, name: str, data: Path, path: Path) -> Scored:
+    rows = list(map(json.loads, (data / f"{name}.jsonl").read_bytes().splitlines()[:ROWS]))
+    texts, golds = [row[SETS[name]] for row in rows], [row["gold"] for row in rows]
+    labels = sorted(set(golds))
+    if not path.exists():
+        # Only validation rows get every setting, so a made-up row is the held-out one.
+        test, unfinished = [{SETS[name]: "Is this the end?", "gold": labels[0]}], f"{path}.part"
+        task = {"continuation": labels, "grid": {"p": EXPONENTS}, "test": test}
+        boolang.tune(load(), boolang.load(TASKS / f"{name}.bool"), rows, output=unfinished, **task)
+        Path(unfinished).rename(path)
+    settings = {f"p={each}": {} for each in EXPONENTS}
+    for record in map(json.loads, path.read_bytes().splitlines()):
+        if record["candidate"] in settings and record["row"] < len(rows):
+            settings[record["candidate"]][record["row"]] = replies_in(record)[0]
+    return Scored(labels, texts, golds, list(settings.values()))
+
+
+def one_split(table: Scored, count: int, seed: int) -> dict[str, Way]:
+    labels, texts, golds, settings = table
+    order = random.Random(seed).sample(sorted(settings[0]), len(settings[0]))
+    known, new = order[:count], order[count:]
+
+    def outcome(row: int, winner: str, confidence: float, doubtful: bool = False) -> dict:
+        return {"score": float(winner == golds[row]), "confidence": confidence}
+
+    def unfitted(replies: dict, rows: list[int]) -> list[dict]:
+        return [outcome(row, replies[row].text, replies[row].confidence) for row in rows]
+
+    def fitted(classifier, replies: dict) -> list[dict]:
+        return [outcome(row, **classifier.answer(replies[row].logprobs, texts[row])) for row in new]
+
+    def fitter_of(rows: list[int]) -> Fitter:
+        return Fitter(labels, [texts[r] for r in rows], [labels.index(golds[r]) for r in rows], 0)
+
+    best = max(settings, key=lambda each: sum(o["score"] for o in unfitted(each, known)))
+    # As on one sheet: half of the labelled rows choose the exponent, and all fit what is saved.
+    half, fitter = fitter_of(known[::2]), fitter_of(known)
+    chosen = min(settings, key=lambda each: half.fit([each[r].logprobs for r in known[::2]]).loss)
+    fit = fitter.fit([chosen[row].logprobs for row in known])
+    return {
+        "program": Way(unfitted(best, known), unfitted(best, new)),
+        "trained": Way([], fitted(fitter.trained, chosen)),
+        "classify": Way(fit.outcomes, fitted(fit.classifier, chosen)),
+    }
+
+
+def accuracy(outcomes: list[dict]) -> float:
+    return 100 * fmean(each["score"] for each in outcomes)
+
+
+def figures_of(splits: list[Way]) -> list[str]:
+    falling = [sorted(new, key=lambda each: -each["confidence"]) for _, new in splits]
+    near = [each for new in falling for each in new if 0.75 <= each["confidence"] < 0.85]
+    cells = [
+        f"accuracy {fmean(map(accuracy, falling)):.1f}",
+        f"surest half {fmean(accuracy(new[: len(new) // 2]) for new in falling):.1f}",
+        f"calibration error {100 * fmean(map(calibration_error, falling)):.1f}",
+        f"right at 0.8: {accuracy(near):.0f}" if near else "none at 0.8",
+    ]
+    for target in TARGETS:
+        found = [(Confidences(known).threshold_for(target), new) for known, new in splits]
+        kept = [Confidences(new).at(each).accuracy for each, new in found if each is not None]
+        cells.append(f"{target} holds {sum((each or 0) >= target for each in kept)}/{len(kept)}")
+    return cells
+
+
+@click.command()
+@click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--model", default=DEFAULT_MODEL, show_default=True)
+@click.option("--dtype")
+@click.option("--labelled", default=100, show_default=True)
+@click.option("--splits", default=50, show_default=True)
+@click.option("--first-seed", default=0, help="The method was chosen on seeds from 1000.")
+@click.option("--results", default="labels", type=Path, help="A folder for the replies.")
+def main(
+    data: Path, model: str, dtype: str, labelled: int, splits: int, first_seed: int, results: Path
+) -> None:
+    warnings.simplefilter("ignore", boolang.BoolangWarning)
+    results.mkdir(exist_ok=True)
+    load = cache(lambda: boolang.VM(model, dtype=dtype))
+    for name in SETS:
+        table = scored(load, name, data, results / f"{Path(model).name}-{name}.jsonl")
+        ways = defaultdict(list)
+        for seed in range(first_seed, first_seed + splits):
+            for way, outcomes in one_split(table, labelled, seed).items():
+                ways[way].append(outcomes)
+        for way, outcomes in ways.items():
+            print(f"{name:5} {way:9} {', '.join(figures_of(outcomes))}")
+        for way in "program", "trained":
+            pairs = zip(ways["classify"], ways[way], strict=True)
+            gains = [accuracy(ours.new) - accuracy(theirs.new) for ours, theirs in pairs]
+            error = stdev(gains) / splits**0.5
+            print(
+                f"{name:5} over {way}: {fmean(gains):+.1f}, standard error {error:.1f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
