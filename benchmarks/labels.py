@@ -79,11 +79,13 @@ def one_split(table: Scored, count: int, seed: int) -> dict[str, Way]:
     best = max(settings, key=lambda each: sum(o["score"] for o in unfitted(each, known)))
     # As on one sheet: half of the labelled rows choose the exponent, and all fit what is saved.
     half, fitter = fitter_of(known[::2]), fitter_of(known)
-    chosen = min(settings, key=lambda each: half.fit([each[r].logprobs for r in known[::2]]).loss)
+    fits = [(half.fit([each[row].logprobs for row in known[::2]]), each) for each in settings]
+    first, chosen = min(fits, key=lambda pair: pair[0].loss)
     fit = fitter.fit([chosen[row].logprobs for row in known])
     return {
         "program": Way(unfitted(best, known), unfitted(best, new)),
         "trained": Way([], fitted(fitter.trained, chosen)),
+        "half": Way(first.outcomes, fitted(first.classifier, chosen)),  # what the report tests
         "classify": Way(fit.outcomes, fitted(fit.classifier, chosen)),
     }
 

@@ -4,6 +4,7 @@ docs/labelling.md describes its file.
 """
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ _WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 def terms_of(text: str) -> list[str]:
     """Its words, and its pairs of words."""
-    words = _WORD.findall(text.casefold())
+    words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
     return [*words, *map(" ".join, pairwise(words))]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..bytecode.program import Program
 from ..common.options import GENERATION_OPTIONS, SCORING_OPTIONS, resolve_options
 from .candidate import Candidate
-from .inputs import Reading
+from .inputs import SYSTEM, Reading
 from .runner import settled
 from .workers import Worker
 
@@ -52,8 +52,11 @@ def describe(
 
 def fitted_for(candidate: Candidate, worker: Worker) -> dict[str, str]:
     """What a classifier knows the scores of."""
-    settings, values = candidate.settings, candidate.reader.defaults
-    parts = program_digest(candidate.program), values, settings.rule, settings.per, settings.chat
+    settings, usual = asdict(candidate.settings), asdict(resolve_options())
+    options = {name: settings[name] for name in SCORING_OPTIONS if settings[name] != usual[name]}
+    system = candidate.reading.system  # a saved program has it as a parameter
+    values = candidate.reader.defaults | ({} if system is None else {SYSTEM: system})
+    parts = program_digest(candidate.program), values, options
     return {"model": digest_of(model_identity(worker.model)), "program": digest_of(parts)}
 
 

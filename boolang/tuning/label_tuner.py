@@ -97,8 +97,10 @@ class LabelTuner(GoldTuner):
     def split(
         self, rows: StoredRows, table: Sequence[int], test: Sequence[int] | None = None
     ) -> Split:
-        if self._spellings:
-            notes.info(f"the labels are {listed([excerpt(each, 30) for each in self.labels])}")
+        if self._spellings:  # with their counts, so that a mistyped one stands out
+            counts = Counter(map(folded, self._spellings.elements()))
+            shown = [f"{excerpt(each, 30)} ({counts[folded(each)]:,})" for each in self.labels]
+            notes.info(f"the labels are {listed(shown)}")
         self._table = table
         return super().split(rows, table, test)
 

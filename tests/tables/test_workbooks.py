@@ -161,8 +161,10 @@ def test_a_column_that_is_passed_through_keeps_its_values(openpyxl, batch, tmp_p
     book.active["B2"].number_format = "0%"
     book.save(tmp_path / "in.xlsx")
     batch(tmp_path / "in.xlsx", "--export", tmp_path / "out.xlsx")
-    row = openpyxl.load_workbook(tmp_path / "out.xlsx").active[2]
-    assert (tuple(each.value for each in row[:5]), row[1].number_format) == (values, "0%")
+    sheet = openpyxl.load_workbook(tmp_path / "out.xlsx").active
+    assert tuple(each.value for each in sheet[2][:5]) == values
+    assert (sheet["B2"].number_format, sheet["E2"].number_format) == ("0%", "General")
+    assert sheet.column_dimensions["C"].width > len("2024-03-05 13:04:00")
 
 
 def test_a_job_of_version_1_is_exported_but_not_carried_on(batch, tmp_path):

@@ -1,5 +1,7 @@
 """`tune --classify`, and `batch` with what it saves."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,13 @@ from boolang.common.classifier import terms_of
 from boolang.scoring.coverage import calibration_error
 from boolang.tuning.fitting import WAYS, Fitter
 
+from ..paths import GOLDEN
+
 SOURCE = r"{\(q)~\:\(w)}:"
 WORDS = {"Billing": "refund", "Login": "password"}
 # The toy model knows nothing, so only the words can tell these apart.
 ROWS = [{"q": f"{word} {n}", "gold": label} for n in range(12) for label, word in WORDS.items()]
+STORED = [("Login", 0.975, False), ("Billing", 0.662, True)]
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def sklearn():
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, toy):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ModelChoice, "load", lambda choice: toy)
+    monkeypatch.setattr(ModelChoice, "load", lambda choice, *program: toy)
     Path("f.bool").write_text(SOURCE)
 
 
@@ -41,7 +46,7 @@ def test_one_workbook_comes_back_with_labels_confidences_and_doubtful_rows(cli, 
     book.save("in.xlsx")
     flags = ["f.bool", "in.xlsx", "--gold", "Team", "--save", "f.bool"]
     result = cli("tune", *flags, "--classify", "--try", "w=0,0.5")
-    assert 'the labels are "Billing" and "Login"' in result.stderr
+    assert 'the labels are "Billing" (13) and "Login" (12)' in result.stderr
     assert "2 of the 27 rows of in.xlsx have no Team" in result.stderr
     assert "But trained is as good" in result.stdout and "all 25 labelled rows" in result.stdout
 
@@ -71,6 +76,14 @@ def test_batch_gives_the_answers_that_were_measured_and_notices_a_change(toy, sk
     with pytest.warns(BoolangWarning, match="fitted for another program"):
         boolang.batch(toy, program, test, {"w": 2})
     assert "doubtful" not in next(boolang.batch(toy, program, test, continuation=["a", "b"]))
+
+
+def test_a_system_prompt_alone_is_a_classifier(cli, sklearn):
+    Path("system.txt").write_text("Name the team {R&D}.")
+    Path("rows.json").write_text(json.dumps([{"text": r["q"], "gold": r["gold"]} for r in ROWS]))
+    cli("tune", "--system", "system.txt", "rows.json", "--classify", "--save", "f.bool")
+    result = cli("batch", "f.bool", "-", stdin="text\nmy password\n")
+    assert (json.loads(result.stdout)["winner"], result.stderr) == ("Login", "")
 
 
 @pytest.mark.parametrize(
@@ -117,3 +130,42 @@ def test_trained_is_scikit_learns_classifier(sklearn, labels):
 def test_a_label_of_one_row_or_of_none(sklearn):
     fit = Fitter("abc", ["x", "y", "x z"], [0, 1, 0], 0).fit([[0, None, -1]] * 3)
     assert fit.classifier.answer([0, None, -1], "x")["winner"] == "a"
+
+
+@pytest.mark.parametrize("name", ["classify.bool", "classify.boolc"])
+def test_a_stored_classifier(cli, name):
+    rows = "q\nmy password\nhello\n"
+    result = cli("batch", GOLDEN / name, "-", stdin=rows)
+    records = sorted(map(json.loads, result.stdout.splitlines()), key=lambda record: record["row"])
+    assert [(r["winner"], round(r["confidence"], 3), r["doubtful"]) for r in records] == STORED
+    assert not result.stderr
+    result = cli("run", GOLDEN / name, "--set", "q=hello")
+    assert (result.stdout, "it is doubtful" in result.stderr) == (f"{STORED[1][0]}\n", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "has version 2, not 1"),
+        ('"scale": ', '"scale": NaN, "x": ', "is damaged"),
+        ('"terms": {', '"terms": {"x": [1], ', "is damaged"),
+        ("{", "", "not a boolang classifier"),
+        ('"Login"]', '"Other"]', "fitted to other labels"),
+    ],
+)
+def test_a_classifier_that_cannot_be_used(old, new, message):
+    text = (GOLDEN / "classify.classifier.json").read_text()
+    Path("classify.classifier.json").write_text(text.replace(old, new))
+    with pytest.raises(BoolangError, match=message):
+        boolang.load(shutil.copy(GOLDEN / "classify.bool", "."))
+
+
+def test_a_classifier_is_read_only_from_the_programs_folder():
+    shutil.copy(GOLDEN / "classify.classifier.json", ".")
+    source = (GOLDEN / "classify.bool").read_text()
+    Path("below").mkdir()
+    Path("below/f.bool").write_text(source.replace('"classify.', '"../classify.'))
+    with pytest.raises(BoolangError, match="outside the program's folder"):
+        boolang.load("below/f.bool")
+    with pytest.raises(BoolangError, match="itself loaded from a file"):
+        boolang.compile(source)
