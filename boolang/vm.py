@@ -52,6 +52,7 @@ __all__ = [
     "is_hub_name",
     "origin_of",
     "judge_probabilities",
+    "vm_on",
 ]
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -295,6 +296,13 @@ def origin_of(vm: VM) -> tuple[str, Mapping[str, Any]] | None:
     is_named = not isinstance(vm._engine.source, Backend)
     is_ours = type(vm.backend).__module__.startswith(f"{__package__}.backends.hf.")
     return (vm._name, vm._engine._settings) if is_named and is_ours else None
+
+
+def vm_on(model: Any, tokenizer: Any) -> VM:
+    """On a loaded transformers model, with no second copy of its weights."""
+    from .backends.hf.backend import TransformersBackend
+
+    return VM(TransformersBackend(model, tokenizer, pack=False))
 
 
 def _warned(job: AnyJob) -> AnyJob:

@@ -1,35 +1,39 @@
 """The teacher's stored replies as the student learns them: after its own prompt, in tokens."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import IO
 
 from ..common.display import to_json
 from ..common.errors import BoolangError, BoolangWarning
-from ..common.files import replacing
+from ..runs.candidate import Candidate
 from ..runs.replies import Record, samples_in
 from ..runs.run import Run
-from .plan import BakePlan
 
 
-def write_examples(run: Run, plan: BakePlan, rows: Sequence[int], path: Path) -> int:
-    """A line for each row that has replies. Returns their number."""
-    student, count = plan.student, 0
-    with replacing(path) as file:
-        for row in rows:
-            samples = samples_in(run.record(plan.teacher, row))
-            if not all(sample.get("targets") for sample in samples):
-                continue  # it failed, or its prompt filled the context
-            inputs = student.reader.read(run.rows[row])
-            try:
-                job = run.worker.vm.prepare(
-                    student.program, inputs.params, messages=inputs.messages
-                )
-            except BoolangError as error:
-                run.warn(BoolangWarning(f"row {row} is left out: {error.message}"))
-                continue
-            replies = [_reply(run, sample, len(job.prompt_ids)) for sample in samples]
-            file.write(to_json({"row": row, "prompt": job.prompt_ids, "replies": replies}) + "\n")
-            count += 1
+def examples(
+    run: Run, teacher: Candidate, student: Candidate, rows: Iterable[int]
+) -> Iterator[Record]:
+    """One for each row that has replies."""
+    for row in rows:
+        samples = samples_in(run.record(teacher, row))
+        if not all(sample.get("targets") for sample in samples):
+            continue  # it failed, or its prompt filled the context
+        inputs = student.reader.read(run.rows[row])
+        try:
+            job = run.worker.vm.prepare(student.program, inputs.params, messages=inputs.messages)
+        except BoolangError as error:
+            run.warn(BoolangWarning(f"row {row} is left out: {error.message}"))
+            continue
+        replies = [_reply(run, sample, len(job.prompt_ids)) for sample in samples]
+        yield {"row": row, "prompt": job.prompt_ids, "replies": replies}
+
+
+def write_examples(records: Iterable[Record], file: IO[str]) -> int:
+    """Returns their number."""
+    count = 0
+    for record in records:
+        file.write(to_json(record) + "\n")
+        count += 1
     return count
 
 

@@ -16,8 +16,8 @@ VERSION = 2
 
 MANIFEST, CARD, MODELFILE = "bake.json", "README.md", "Modelfile"
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
-GGUF, MERGED = "adapter.gguf", "merged"
-BASE_GGUF = "base.gguf"  # the user puts it there
+ADAPTER_GGUF, MODEL_GGUF, MERGED = "adapter.gguf", "model.gguf", "merged"
+TEMPLATE = "chat_template.jinja"
 WORK = "unfinished"  # it holds rows, as tokens and as replies, so it goes when the bake ends
 
 _LOCK = ".bake.lock"
@@ -91,8 +91,9 @@ class Folder:
             try:
                 yield
             except TooFewReplies:  # so that a mended command may use the folder
-                self.clear_work()
-                (self.path / MANIFEST).unlink()
+                if not self.is_finished:
+                    self.clear_work()
+                    (self.path / MANIFEST).unlink()
                 raise
 
     def update(self, **entries: Any) -> None:

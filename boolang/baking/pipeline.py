@@ -1,8 +1,8 @@
 """A bake from start to end: write, train, measure, export. Each stage carries on after a kill."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from ..bytecode.binding import Params
 from ..bytecode.program import Program
 from ..common.errors import ModelError, OptionError, require
-from ..common.files import FilePath, write_file, writing
+from ..common.files import FilePath, replacing, write_file
 from ..runs.candidate import Candidate, read_keywords
 from ..runs.file import open_run_file
 from ..runs.identity import describe, digest_of, model_digest, models_digests
 from ..runs.inputs import WarnOnce, warn
+from ..runs.replies import Record
 from ..runs.run import Progress, Run, check_some_ran, failure_warning, no_progress
 from ..runs.runner import Assignment, ReplyWriter
 from ..runs.version_1 import DEFAULTS
@@ -23,20 +24,22 @@ from ..scoring.comparison import Comparison
 from ..scoring.evaluation import Evaluation
 from ..scoring.goal import Goal
 from ..scoring.words import Words
-from ..tables.stored import CARRIES_ON, StoredRows, check_rows, storing_rows
+from ..tables.stored import StoredRows, check_rows, storing_rows
 from . import card, version_1
-from .examples import write_examples
-from .folder import CARD, GGUF, MERGED, MODELFILE, PEFT_FILES, Folder, TooFewReplies
-from .modelfile import modelfile
-from .plan import BakePlan, Training
+from .elsewhere import Elsewhere, elsewhere
+from .examples import examples, write_examples
+from .folder import CARD, MERGED, PEFT_FILES, Folder, TooFewReplies
+from .layout import Layout
+from .plan import DEFAULT_GGUF_TYPE, BakePlan, Training, checked_gguf_type
 from .rows import MIN_ROWS, Parts, divide
 from .verdict import Baking
 
 if TYPE_CHECKING:
     from ..vm import VM
+    from .export import Export
     from .student import Student
 
-_ORIGINAL = "bake the transformers model that it was made from: the folder gets a GGUF adapter too"
+_ORIGINAL = "bake the transformers model that it was made from: the folder gets a GGUF file too"
 
 
 def bake(
@@ -57,6 +60,7 @@ def bake(
     epochs: int = Training.epochs,
     learning_rate: float = Training.learning_rate,
     merge: bool = False,
+    gguf_type: str | None = None,
     column: Mapping[str, str] | None = None,
     continue_final_message: bool = False,
     **options: Any,
@@ -73,6 +77,7 @@ def bake(
     if not isinstance(folder, str | os.PathLike):
         raise OptionError(f"the folder must be a path, not {type(folder).__name__}")
     check_rows(rows)
+    gguf_type = checked_gguf_type(gguf_type)
     options, reading = read_keywords(options, column, continues=continue_final_message)
     goal = Goal.of(Words.of(avoid, avoid_regex, avoid_column), habit, None, grader, grader_url)
     training = Training(rank, epochs, learning_rate)
@@ -80,7 +85,7 @@ def bake(
     worker, settings = Worker.of(vm, program), _origin(vm)[1]
     with storing_rows() as stored:
         stored.extend(rows)
-        return Bake(plan, stored, "the table", worker, settings, Path(folder)).run(merge)
+        return Bake(plan, stored, "the table", worker, settings, Path(folder)).run(merge, gguf_type)
 
 
 def _origin(vm: "VM") -> tuple[str, Mapping[str, Any]]:
@@ -113,6 +118,8 @@ class Bake:
         self._progress, self._warn = progress, WarnOnce()
         self._parts: Parts = divide(plan, rows, name, self._warn)
         self.folder = folder = Folder(path)
+        self.next_steps = ""
+        """Once it has run: how to use the folder."""
         self._job: dict[str, Any] = folder.manifest.get("job", {})
         if folder.manifest.get("version") == 1:
             self._parts = version_1.take_up(plan, rows, worker, folder, self._parts)
@@ -137,7 +144,7 @@ class Bake:
             "defaults": defaults,
         }
 
-    def run(self, merge: bool, remeasures: bool = False) -> Baking:
+    def run(self, merge: bool, gguf_type: str | None, remeasures: bool = False) -> Baking:
         """`remeasures` writes a finished folder's replies again, since it keeps none."""
         folder, plan, is_trained = self.folder, self._plan, self._is_trained()
         student = self._student(will_train=not is_trained)
@@ -148,43 +155,66 @@ class Bake:
             _origin(self._worker.vm)
             assignment = Assignment([plan.teacher, plan.student], plan.seed, self._defaults)
             ReplyWriter(self._worker.vm, assignment, self._warn)
+        from .export import Export
+
+        layout = Layout.of(plan, self._parts.columns)
+        export = Export(folder, student, plan, layout, gguf_type or self._own_gguf_type(), merge)
+        export.check_room()
         with folder.claimed(self._job):
-            with (
-                open_run_file(folder.work / "replies.jsonl", len(self._rows)) as file,
-                version_1.earlier_replies(folder, len(self._rows)) as earlier,
-            ):
-                run = Run(self._rows, file, self._worker, plan.seed, self._progress, self._warn)
-                run.defaults, run.earlier = self._defaults, earlier
+            measure, adds_merged = self._measure_digest(export), MERGED in export.lacking()
+            is_measured = folder.manifest.get("measure") == measure
+            with self._runs(layout) as (run, others):
                 if not self._is_trained():
-                    self._train(run, student)
-                has_gguf, measure = self._export(student), self._measure_digest()
-                if is_current := folder.manifest.get("measure") == measure and not remeasures:
+                    self._train(run, others, student)
+                if export.lacking():
+                    self._worker.release()  # so that one model is in memory at a time
+                export.write_models(self._progress)
+                if is_measured and not remeasures:
                     baking = Baking.from_figures(folder.manifest["results"])
                 else:
-                    baking = self._measure(run, student)
-            if merge and not (folder.path / MERGED).exists():
-                self._merge(student)
-                is_current = False
-            entries = card.description(plan, self._parts.columns, self._worker.model)
-            entries |= {"measure": measure, "results": baking.figures()}
-            if not (is_current and (folder.path / CARD).exists()):  # the user may have edited it
-                write_file(folder.path / CARD, card.card(entries, baking, folder.path, has_gguf))
-            if has_gguf and not (folder.path / MODELFILE).exists():
-                write_file(folder.path / MODELFILE, modelfile(entries, student.tokenizer()))
-            if not is_current:
-                folder.update(**entries)
+                    baking = self._measure(run, others, export)
+            # A card that is still true stays, since the user may have edited it.
+            is_stale = adds_merged or not (is_measured and (folder.path / CARD).exists())
+            if is_stale or folder.manifest["version"] > 1:
+                export.write_prompts()
+            if is_stale:
+                entries = card.description(plan, self._parts.columns, self._worker.model)
+                write_file(folder.path / CARD, card.card(entries, baking, export))
+                if not is_measured:
+                    entries |= {"gguf_type": export.gguf_type, "measure": measure}
+                    folder.update(**entries, results=baking.figures())
             folder.clear_work()
+        self.next_steps = card.next_steps(export)
         return baking
 
-    def _measure_digest(self) -> str:
+    def _own_gguf_type(self) -> str:
+        """A finished folder of version 1 has no whole model, until it is asked for one."""
+        usual = "none" if self.folder.is_finished else DEFAULT_GGUF_TYPE
+        return self.folder.manifest.get("gguf_type", usual)
+
+    @contextmanager
+    def _runs(self, layout: Layout) -> Iterator[tuple[Run, Elsewhere]]:
+        folder, plan = self.folder, self._plan
+        with (
+            open_run_file(folder.work / "replies.jsonl", len(self._rows)) as file,
+            version_1.earlier_replies(folder, len(self._rows)) as earlier,
+        ):
+            run = Run(self._rows, file, self._worker, plan.seed, self._progress, self._warn)
+            run.defaults, run.earlier = self._defaults, earlier
+            with elsewhere(run, plan, layout, folder.work / "elsewhere.jsonl") as others:
+                yield run, others
+
+    def _measure_digest(self, export: "Export") -> str:
         goal, read = self._plan.goal, self._plan.student.reader.read
         words = [read(self._rows[row]).words for row in self._parts.held_out]
-        by_meaning = [goal.habits, goal.grader_name] if goal.habits else []
-        return digest_of([goal.words.phrases, goal.words.regexes, words, *by_meaning])
+        more: list[Any] = [goal.habits, goal.grader_name] if goal.habits else []
+        more += [goal.qualities] if goal.wanted else []
+        more += [export.label] * (export.gguf_type != "none")
+        return digest_of([goal.words.phrases, goal.words.regexes, words, *more])
 
     def _is_trained(self) -> bool:
         has_files = all((self.folder.path / name).exists() for name in PEFT_FILES)
-        return has_files and "divergence" in self.folder.manifest
+        return has_files and "training_rows" in self.folder.manifest
 
     def _student(self, will_train: bool) -> "Student":
         """Whatever is wrong with the model is refused here, before any work."""
@@ -195,24 +225,16 @@ class Bake:
             raise ModelError(f"{name} is a GGUF model, which cannot be trained", hint=_ORIGINAL)
         for module in ("peft", "gguf"):
             require(module, "bake")
-        from .gguf_adapter import ARCHITECTURES
         from .student import Student
 
         if (config := Student.read_config(name, settings)) is None:
-            _origin(
-                self._worker.vm
-            )  # it says why the model does not load, or that a plugin took the name
+            # It says why the model does not load, or that a plugin took the name.
+            _origin(self._worker.vm)
             hint = "merge it into its base, as bake --merge does, and bake the merged model"
             raise ModelError(f"{name} is an adapter, and engines do not stack them", hint=hint)
         student = Student(name, config, settings, self._plan.training)
         if will_train:
             student.check_fits(self._plan.teacher.settings.max_tokens)
-        if config.model_type not in ARCHITECTURES:
-            message = f"an adapter of a {config.model_type} model has no GGUF form here"
-            hint = (
-                "the rest is written; for llama.cpp or Ollama, add --merge and convert that model"
-            )
-            warn(message, hint)
         return student
 
     def _evaluation(self, run: Run) -> Evaluation:
@@ -227,58 +249,49 @@ class Bake:
         scorers = plan.goal.scorers(run, plan.student, [*parts.training, *parts.held_out])
         return Evaluation(run, plan.student, scorers)
 
-    def _train(self, run: Run, student: "Student") -> None:
+    def _steered(self, run: Run) -> list[Record]:
+        plan, rows = self._plan, self._parts.held_out
+        run.write([plan.teacher], rows, "the held-out rows' steered replies")
+        return list(examples(run, plan.teacher, plan.student, rows))
+
+    def _train(self, run: Run, others: Elsewhere, student: "Student") -> None:
         from ..vm import explained_memory
-        from .training import Examples, Trainer, mean_divergence
+        from .training import Examples, Trainer
 
         folder, plan, parts = self.folder, self._plan, self._parts
         plain = self._evaluation(run).outcomes(plan.student, parts.held_out).values()
         if (plan.goal.words or plan.goal.habits) and plain and not any(map(_has_habit, plain)):
-            hint = "bake goes on; to measure it, use rows on which the model has the habit"
+            hint = "bake goes on, but only rows that bring the habit out can teach it or measure it"
             warn(f"no plain reply to the {len(plain)} held-out rows has the habit", hint)
         run.write([plan.teacher], parts.training, "replies to learn from")
         if failures := run.failures([plan.teacher], parts.training):
             run.warn(failure_warning(failures, len(parts.training), ", and are left out"))
-        run.write([plan.teacher], parts.held_out, "the held-out rows' steered replies")
-        taught, tested = folder.work / "training.jsonl", folder.work / "held-out.jsonl"
-        count = write_examples(run, plan, parts.training, taught)
-        if count < MIN_ROWS // 2 or not write_examples(run, plan, parts.held_out, tested):
-            raise TooFewReplies(f"only {count} rows got a reply, which is too few to learn from")
+        with replacing(taught := folder.work / "training.jsonl") as file:
+            count = write_examples(examples(run, plan.teacher, plan.student, parts.training), file)
+            if count < MIN_ROWS // 2 or not self._steered(run):
+                raise TooFewReplies(
+                    f"only {count} rows got a reply, which is too few to learn from"
+                )
+            if folder.manifest["version"] > 1:  # an earlier checkpoint counts steps without them
+                write_examples(others.taught(), file)
         self._worker.release()
 
         model = student.load(plan.seed)
-        with taught.open("rb") as stream, tested.open("rb") as held_out, explained_memory():
+        with taught.open("rb") as stream, explained_memory():
             checkpoint = folder.work / "checkpoint.pt"
             trainer = Trainer(model, Examples(stream), plan.training, plan.seed, checkpoint)
             with self._progress("training", "step", trainer.steps, trainer.done) as advance:
                 for _ in trainer.run():
                     advance()
-            steered = list(map(json.loads, held_out))
-            divergence = {"baked": mean_divergence(model, steered)}
-            with model.disable_adapter():
-                divergence["plain"] = mean_divergence(model, steered)
         student.save(model, draft := folder.draft("adapter"))
         for name in PEFT_FILES:
             folder.publish(draft / name)
-        folder.update(training_rows=count, divergence=divergence)
+        folder.update(training_rows=count)
 
-    def _export(self, student: "Student") -> bool:
-        from .gguf_adapter import ARCHITECTURES, write_gguf
-
-        folder, has_gguf = self.folder, student.config.model_type in ARCHITECTURES
-        if has_gguf and not (folder.path / GGUF).exists():
-            with writing(folder.path / GGUF, CARRIES_ON):
-                write_gguf(folder.path, student.config, folder.work / GGUF)
-            folder.publish(folder.work / GGUF)
-        return has_gguf
-
-    def _measure(self, run: Run, student: "Student") -> Baking:
-        plan, rows, manifest = self._plan, self._parts.held_out, self.folder.manifest
-        baked: Candidate = replace(plan.student, name="baked", adapter="baked")
-        self._worker.release()  # so that one model is in memory at a time
-        adapted = Worker(lambda: student.baked(self.folder.path), "")
-        run.write([baked], rows, "the held-out rows' baked replies", worker=adapted)
-        adapted.release()
+    def _measure(self, run: Run, others: Elsewhere, export: "Export") -> Baking:
+        plan, rows = self._plan, self._parts.held_out
+        baked = replace(plan.student, name="baked", adapter=export.label)
+        divergences = self._run_shipped(run, baked, others, export)
         evaluation, sides = self._evaluation(run), [plan.student, plan.teacher, baked]
         run.write(sides, rows, "the held-out rows", plain=plan.student)
         outcomes = {each.name: evaluation.outcomes(each, rows) for each in sides}
@@ -288,15 +301,29 @@ class Bake:
         read = plan.teacher.reader.read
         questions = {row: {"input": read(self._rows[row]).given} for row in rows}
         comparison = Comparison(outcomes, questions, plan.goal.measure)
-        trained = manifest["training_rows"]
-        return Baking.of(comparison, manifest["divergence"], plan.settings.n, trained)
+        trained = self.folder.manifest["training_rows"]
+        baking = Baking.of(comparison, divergences, plan.settings.n, trained)
+        return replace(baking, measured_on=export.label, elsewhere=divergences.get("elsewhere"))
 
-    def _merge(self, student: "Student") -> None:
+    def _run_shipped(
+        self, run: Run, baked: Candidate, others: Elsewhere, export: "Export"
+    ) -> dict[str, float]:
+        """Write the baked replies with the weights that an engine will load. Returns the KLs."""
+        from ..vm import explained_memory, vm_on
+        from .training import mean_divergence
+
+        student, steered, tested = export.student, self._steered(run), others.tested()
         self._worker.release()
-        draft = self.folder.draft(MERGED)
-        with self._progress("merging", "model", 1, 0):
-            student.merge(self.folder.path, draft)
-        self.folder.publish(draft)
+        with explained_memory(), self._progress(f"measuring {export.label}", "model", 1, 0):
+            model = student.base().to(student.device)
+            divergences = {"plain": mean_divergence(model, steered)}
+            model = export.baked(model)
+            divergences["baked"] = mean_divergence(model, steered)
+            if tested:  # under a long prompt, none may fit the context
+                divergences["elsewhere"] = mean_divergence(model, tested)
+        shipped = Worker(lambda: vm_on(model, student.tokenizer), "")
+        run.write([baked], self._parts.held_out, "the held-out rows' baked replies", worker=shipped)
+        return divergences
 
 
 def _has_habit(outcome: Mapping[str, Any]) -> bool:

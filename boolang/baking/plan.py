@@ -22,10 +22,13 @@ from ..scoring.words import Words
 SAMPLER_OPTIONS = ("max_tokens", "greedy", "temperature", "top_k", "top_p", "min_p", "stop")
 """What any engine's sampler does. The effect of every other option goes into the adapter."""
 
+GGUF_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "none")
+DEFAULT_GGUF_TYPE = "Q8_0"
+
 MAX_RANK = 512  # the most that vLLM loads
 
 FORMAT_OPTIONS = ("chat", "template_args", "start_token")
-_TARGET_TOKENS = 32  # of each distribution; the rest are learnt as one sum
+TARGET_TOKENS = 32  # of each distribution; the rest are learnt as one sum
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ class Training:
         return 2 * self.rank
 
 
+def checked_gguf_type(name: object) -> str | None:
+    known = {each.lower(): each for each in GGUF_TYPES}
+    if name is None or str(name).lower() in known:
+        return None if name is None else known[str(name).lower()]
+    hint = "for a K-quant, bake with F16, and run the llama-quantize command on the card"
+    raise OptionError(f"gguf-type must be {listed(GGUF_TYPES, 'or')}, not {brief(name)}", hint=hint)
+
+
 class BakePlan:
     def __init__(
         self,
@@ -75,7 +86,7 @@ class BakePlan:
         only_students = set(prompt.parameters if prompt else ()) - set(program.parameters)
         shared = {name: value for name, value in params.items() if name not in only_students}
         teacher = Candidate.of(program, shared, options, reading, "steered")
-        self.teacher, settings = replace(teacher, targets=_TARGET_TOKENS), teacher.settings
+        self.teacher, settings = replace(teacher, targets=TARGET_TOKENS), teacher.settings
         if not settings.max_tokens:
             raise OptionError("max-tokens is 0, so there would be no reply to learn from")
         self.student = _student(teacher, prompt, params)
@@ -107,14 +118,18 @@ class BakePlan:
         settings = asdict(self.settings).items()
         return {name: v for name, v in settings if v != usual[name] and name not in others}
 
-    def messages(self, columns: Collection[str]) -> list[dict[str, Any]]:
-        """The student's prompt. `\\(name)` stands where one of these columns fills it."""
-        student, system = self.student, self.student.reading.system
+    def messages(self, columns: Collection[str], system: str | None = None) -> list[dict[str, Any]]:
+        """The student's prompt, with `\\(name)` where one of these columns fills it.
+
+        `system` is the caller's system message, in place of any that the command was given.
+        """
+        student, system = self.student, system or self.student.reading.system
         fixed = {name: v for name, v in student.reader.defaults.items() if name not in columns}
         holes = {name: f"\\({name})" for name in student.program.parameters if name not in fixed}
         values, said = fixed | holes, None
         if system is not None:
-            values.pop("system", None)
+            if "system" not in student.params:  # one that is given by name comes first
+                values.pop("system", None)
             said = [{"role": "system", "content": system}]
         messages: list[dict[str, Any]] = []
         for message in student.prompt(Inputs(values, said)):

@@ -1,10 +1,12 @@
 """The student: the base model as transformers loads it, with a LoRA adapter from PEFT."""
 
+import copy
 import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..common.errors import ModelError, require
 from ..common.files import writing
+from ..runs.inputs import warn
 from ..tables.stored import CARRIES_ON
-from ..vm import VM, choose_device, explained_memory, free_bytes, half_dtype
+from ..vm import choose_device, explained_memory, free_bytes, half_dtype
 from .passes import pass_tokens
 from .plan import Training
 
@@ -34,7 +37,7 @@ class Student:
 
     def __init__(self, name: str, config: Any, settings: Mapping[str, Any], training: Training):
         self.name, self.config, self._training = name, config, training
-        self._trusts_code, self._settings = settings["trust_remote_code"], settings
+        self._trusts_code = settings["trust_remote_code"]
         if config.is_encoder_decoder:
             message = f"{name} is an encoder-decoder, and only a causal model can be baked"
             raise ModelError(message, hint="choose one, or serve the program: boolang serve")
@@ -47,18 +50,22 @@ class Student:
         is_half = asked in ("bfloat16", "float16") or (
             self.device.type == "cuda" and asked != "float32"
         )
-        has_half = half_dtype(self.device) is torch.bfloat16
-        self.dtype = torch.bfloat16 if is_half and has_half else torch.float32
+        self._has_half = half_dtype(self.device) is torch.bfloat16
+        self.dtype = torch.bfloat16 if is_half and self._has_half else torch.float32
+        if asked in ("bfloat16", "float16") and not self._has_half:
+            warn(f"training is in float32, since {self.device} has no bfloat16")
         try:
             with torch.device("meta"):
                 outline = AutoModelForCausalLM.from_config(
                     config, trust_remote_code=self._trusts_code
                 )
-                self._outline = self._adapted(outline)
+                self._outline = self._adapted(copy.deepcopy(outline))
         except (ValueError, TypeError) as error:
             detail = str(error).partition("\n")[0]
             message = f"a {config.model_type} model cannot take a LoRA adapter: {detail}"
             raise ModelError(message, hint="serve the program instead: boolang serve") from error
+        self.outline = outline
+        """The base model, with the shapes of its weights and no values."""
 
     @staticmethod
     def read_config(name: str, settings: Mapping[str, Any]) -> Any:
@@ -72,8 +79,8 @@ class Student:
         needed, free = self._bytes(self.dtype, reply_tokens), free_bytes(self.device)
         if needed > free:
             where = f"memory on {self.device}" if self.device.type == "cuda" else "memory"
-            is_wide = self.dtype is torch.float32
-            would_fit = is_wide and self._bytes(torch.bfloat16, reply_tokens) <= free
+            can_narrow = self.dtype is torch.float32 and self._has_half
+            would_fit = can_narrow and self._bytes(torch.bfloat16, reply_tokens) <= free
             raise ModelError(
                 f"training {self.name} needs about {needed / _GIB:,.1f} GiB of {where}, "
                 f"and {free / _GIB:,.1f} GiB are free",
@@ -96,7 +103,7 @@ class Student:
 
     def load(self, seed: int) -> Any:
         """With a new adapter, which changes nothing yet."""
-        model = self._base()
+        model = self.base()
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed % 2**63)
             model = self._adapted(model)
@@ -107,26 +114,18 @@ class Student:
         config = model.peft_config["default"]
         config.base_model_name_or_path = self.name
         config.target_modules = sorted(config.target_modules)
-        with _saving(folder):
+        with saving(folder):
             model.save_pretrained(folder, save_embedding_layers=False)
 
-    def merge(self, adapter: Path, folder: Path) -> None:
-        """It stays in the type of training, as a narrower one would round off the change."""
-        peft = require("peft", "bake")
-        model = peft.PeftModel.from_pretrained(self._base(), adapter, torch_device="cpu")
-        merged, tokenizer = model.merge_and_unload(), self.tokenizer()
-        with _saving(folder):
-            merged.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+    def with_adapter(self, model: Any, adapter: Path) -> Any:
+        return require("peft", "bake").PeftModel.from_pretrained(model, adapter, torch_device="cpu")
 
+    @cached_property
     def tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._trusts_code)
 
-    def baked(self, adapter: Path) -> VM:
-        """The saved files, loaded as a user would load them."""
-        return VM(adapter, **self._settings)
-
-    def _base(self) -> Any:
+    def base(self) -> Any:
+        """On the CPU, in the type of training."""
         with explained_memory():
             return AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=self.dtype, trust_remote_code=self._trusts_code
@@ -153,7 +152,7 @@ class Student:
 
 
 @contextmanager
-def _saving(folder: Path) -> Iterator[None]:
+def saving(folder: Path) -> Iterator[None]:
     """safetensors and tokenizers write in Rust, and give the system's error only as text."""
     with writing(folder, CARRIES_ON):
         try:

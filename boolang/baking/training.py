@@ -104,7 +104,8 @@ class Trainer:
                 divergence += loss.divergence.item() / tokens
         norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM)
         if not norm.isfinite():
-            hint = "bake into a new folder with a lower --learning-rate, or --dtype float32"
+            hint = "bake into a new folder with a lower --learning-rate"
+            hint += ", or --dtype float32" * (self._model.dtype is not torch.float32)
             raise ModelError(f"training diverged at step {self.done + 1}", hint=hint)
         for settings in self._optimizer.param_groups:
             settings["lr"] = self._training.learning_rate * self._schedule(self.done + 1)

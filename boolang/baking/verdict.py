@@ -11,6 +11,7 @@ from ..scoring.statistics import SIGNIFICANCE
 
 SIDES = ("plain", "steered", "baked")
 
+_OPTIONAL = ("measured_on", "elsewhere")  # a folder of version 1 has neither
 _EXAMPLES = 3
 _LITTLE_KEPT = 0.5  # of the program's effect on the habit
 _LITTLE_LEARNT = 0.2  # of the KL; much of it is in tokens that are seldom drawn, and stays
@@ -29,7 +30,7 @@ class Side:
     divergence: float
     """KL from the program, in nats a token of the program's replies."""
     accuracy: float | None = None
-    """With a habit: the share that are free of it, sound, and still answer their message."""
+    """As `tune` scores: the share that are free of the habit, sound, and answer their message."""
     answering: float | None = None
 
     @property
@@ -50,6 +51,10 @@ class Baking:
     baked: Side
     p: float | None
     """Of the difference in accuracy between plain and baked."""
+    measured_on: str | None = None
+    """The file that wrote the baked replies."""
+    elsewhere: float | None = None
+    """Its KL from the base model on messages unlike the table's, in nats a token."""
     examples: list[Record] = field(default_factory=list, repr=False)
     """A few rows with their three replies. The folder does not keep them."""
     comparison: Comparison | None = field(default=None, repr=False, compare=False)
@@ -60,6 +65,7 @@ class Baking:
     ) -> "Baking":
         sides, plain = {}, comparison.figures["plain"]
         has_habit = plain.has_words is not None or bool(plain.habits)
+        has_goal = has_habit or comparison.measure == "score"
         for name in SIDES:
             figures, outcomes = comparison.figures[name], comparison.outcomes[name].values()
             shown = (max(o.get("has_words", 0), *o.get("habits", {}).values(), 0) for o in outcomes)
@@ -68,7 +74,7 @@ class Baking:
                 figures.sound or 0.0,
                 figures.cost,
                 divergences.get(name, 0.0),
-                figures.accuracy if has_habit else None,
+                figures.accuracy if has_goal else None,
                 figures.answering,
             )
         # The first rows that had the habit, whether or not the adapter cured them.
@@ -78,7 +84,7 @@ class Baking:
             | {name: comparison.outcomes[name][row]["answer"] for name in SIDES}
             for row in list(shown_rows)[:_EXAMPLES]
         ]
-        rows, p = len(comparison.rows), comparison.gain("baked").p if has_habit else None
+        rows, p = len(comparison.rows), comparison.gain("baked").p if has_goal else None
         more: dict[str, Any] = {"p": p, "examples": examples, "comparison": comparison, **sides}
         return cls(rows, rows * samples, trained, **more)
 
@@ -86,7 +92,10 @@ class Baking:
     def kept(self) -> float | None:
         """The share of the program's effect on the habit that the adapter has too."""
         plain, steered, baked = self.plain.good, self.steered.good, self.baked.good
-        if plain is None or steered is None or baked is None or steered <= plain:
+        if plain is None or steered is None or baked is None:
+            return None
+        habits = self.plain.habit, self.steered.habit
+        if steered <= plain or (habits[0] is not None and (habits[1] or 0) >= habits[0]):
             return None
         return (baked - plain) / (steered - plain)
 
@@ -101,7 +110,8 @@ class Baking:
         kept, learnt = self.kept, self.learnt
         if kept is not None and self.p is not None:
             is_little = kept < _LITTLE_KEPT
-            text = f"keeps {max(kept, 0):.0%} of the program's effect on the habit"
+            text = f"keeps {max(kept, 0):.0%} of the program's effect"
+            text += " on the habit" * (self.plain.habit is not None)
             if self.p >= SIGNIFICANCE and kept > 0:
                 text += f", which on so few rows could be chance (p = {self.p:.2g})"
         elif learnt is not None:
@@ -117,11 +127,24 @@ class Baking:
                 "No plain reply to these rows has the habit, so they cannot show it go."
             )
         elif kept is None and self.plain.habit is not None:
-            sentences.append("The program itself does not lessen the habit on these rows.")
+            is_less = (self.steered.habit or 0) < self.plain.habit
+            fault = "gives no more good replies" if is_less else "does not lessen the habit"
+            sentences.append(f"The program itself {fault} on these rows.")
         if self.baked.sound < min(self.plain.sound, self.steered.sound) - _MORE_UNSOUND:
             unsound = f"{1 - self.baked.sound:.0%} of its replies are empty, cut off or looping"
             sentences.append(f"It does harm: {unsound}. Try a lower learning rate.")
+        plain, steered, baked = (getattr(self, name).answering for name in SIDES)
+        if baked is not None and baked < min(plain, steered) - _MORE_UNSOUND:
+            astray = f"{1 - baked:.0%} of its replies do not answer their message"
+            sentences.append(f"It does harm: {astray}. Try more rows.")
         return " ".join(sentences)
+
+    @property
+    def damage(self) -> str | None:
+        if self.elsewhere is None:
+            return None
+        figure = f"{self.elsewhere:.3f} nats a token"
+        return f"On messages unlike the table's, its KL from the base model is {figure}."
 
     def figures(self) -> dict[str, Any]:
         """As the folder keeps it."""
@@ -129,12 +152,14 @@ class Baking:
         for name in SIDES:
             side = asdict(getattr(self, name)).items()
             stored[name] = {key: v for key, v in side if v is not None or key in ("habit", "cost")}
+        stored |= {name: value for name in _OPTIONAL if (value := getattr(self, name)) is not None}
         return stored | {"kept": self.kept, "learnt": self.learnt, "verdict": self.verdict}
 
     @classmethod
     def from_figures(cls, figures: Mapping[str, Any]) -> "Baking":
         values = {name: figures[name] for name in ("rows", "replies", "training_rows", "p")}
-        return cls(**values, **{name: Side(**figures[name]) for name in SIDES})  # type: ignore[arg-type]
+        values |= {name: figures.get(name) for name in _OPTIONAL}
+        return cls(**values | {name: Side(**figures[name]) for name in SIDES})
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows, for people."""

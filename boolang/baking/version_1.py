@@ -15,7 +15,7 @@ from ..runs.replies import Record
 from ..runs.version_1 import bytecodes, find
 from ..runs.workers import Worker
 from ..tables.stored import StoredRows
-from .folder import Folder
+from .folder import PEFT_FILES, Folder
 from .plan import FORMAT_OPTIONS, BakePlan
 from .rows import HELD_OUT_SHARE, MAX_HELD_OUT, Parts
 
@@ -69,7 +69,9 @@ def earlier_replies(folder: Folder, rows: int) -> Iterator[Callable[..., Record 
 
         def find_reply(candidate: Candidate, row: int) -> Record | None:
             for side, file in files:
-                is_there = side == candidate.name and file.has(VERSION_1, row)
+                # Its baked replies came from the adapter, and not from a rounded file.
+                is_same = side == candidate.name and candidate.adapter in (None, PEFT_FILES[1])
+                is_there = is_same and file.has(VERSION_1, row)
                 if is_there and (replies := file.get(VERSION_1, row).get("replies")):
                     return {"samples": [each | {"token_ids": each["tokens"]} for each in replies]}
             return None

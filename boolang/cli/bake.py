@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..baking.pipeline import Bake
-from ..baking.plan import BakePlan, Training
+from ..baking.plan import DEFAULT_GGUF_TYPE, GGUF_TYPES, BakePlan, Training, checked_gguf_type
 from ..baking.verdict import SIDES, Baking
 from ..bytecode.binding import Params
-from ..common.display import excerpt, to_json
+from ..common.display import excerpt, listed, to_json
 from ..scoring.goal import Goal
 from ..scoring.page import write_page
 from ..tables.stored import storing_rows
@@ -51,14 +51,19 @@ _SHOWN_CHARACTERS = 200
     required=True,
     type=click.Path(path_type=Path),
     metavar="FOLDER",
-    help="Write the adapter here, or carry on.",
+    help="Write the model here, or carry on.",
 )
 @click.option(
     "--prompt",
     metavar="FILE",
     help="The prompt that the adapter is for, as a program.  [default: the plain prompt]",
 )
-@click.option("--merge", is_flag=True, help="Also write the whole model, with the adapter in it.")
+@click.option(
+    "--gguf-type",
+    metavar="TYPE",
+    help=f"Of model.gguf: {listed(GGUF_TYPES, 'or')}.  [default: {DEFAULT_GGUF_TYPE}]",
+)
+@click.option("--merge", is_flag=True, help="Also write the whole model for transformers.")
 @click.option("--rank", default=Training.rank, show_default=True, help="The adapter's rank.")
 @click.option("--epochs", default=Training.epochs, show_default=True, help="Passes over the rows.")
 @click.option(
@@ -76,6 +81,7 @@ def command(
     arguments: tuple[str, ...],
     output: Path,
     prompt: str | None,
+    gguf_type: str | None,
     merge: bool,
     rank: int,
     epochs: int,
@@ -89,10 +95,10 @@ def command(
     options: dict[str, Any],
     as_json: bool,
 ) -> None:
-    """Distil a program into a LoRA adapter for vLLM, llama.cpp or Ollama.
+    """Distil a program into a model for Ollama, llama.cpp, LM Studio or vLLM.
 
-    ROWS is read as by batch. The program writes a reply to each, and the adapter learns to write
-    so with no steering. Some rows are held out to measure it. --seed is 0 unless given.
+    ROWS is read as by batch. The program writes a reply to each, and a LoRA adapter learns to
+    write so with no steering. Some rows are held out to measure it. --seed is 0 unless given.
 
     \b
     boolang bake calm.bool chats.jsonl -o calm/
@@ -101,6 +107,7 @@ def command(
         raise click.UsageError("Only one file can come from standard input.")
     if str(output) == "-":
         raise click.UsageError("Standard output holds the report, so -o needs a folder.")
+    gguf_type = checked_gguf_type(gguf_type)
     program, path = program_and_table(source, arguments)
     for_files = dataclasses.replace(source, expressions=())
     student = None if prompt is None else for_files.load(prompt)
@@ -127,7 +134,7 @@ def command(
             report("note", f"{output} {state}")
         with loading(worker.model):  # it keeps the libraries quiet from here on
             from ..baking import student as _  # noqa: F401
-        baking = job.run(merge, remeasures=bool(page))
+        baking = job.run(merge, gguf_type, remeasures=bool(page))
 
     if page and baking.comparison:
         write_page(page, baking.comparison, "baked", baking.verdict, program.source)
@@ -136,11 +143,12 @@ def command(
         echo_json(baking.figures() | {"examples": baking.examples})
     else:
         _print_report(baking)
-    report("note", f"{output / 'README.md'} has the prompt to use, and each engine's command")
+    report("note", job.next_steps)
 
 
 def _print_report(baking: Baking) -> None:
-    echo(f"The {baking.rows:,} held-out rows, after training on {baking.training_rows:,}:\n")
+    rows = f"The {baking.rows:,} held-out rows, after training on {baking.training_rows:,}"
+    echo(f"{rows}. Baked is {baking.measured_on or 'the adapter'}:\n")
     echo_table(*baking.table())
     for example in baking.examples:
         echo(f"\nrow {example['row']}: {excerpt(example['input'], 90)}")
@@ -148,4 +156,4 @@ def _print_report(baking: Baking) -> None:
             text = example[side]
             shown = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
             echo(f"  {side:<8} {to_json(shown)}")
-    echo(f"\n{baking.verdict}")
+    echo("\n" + "\n".join(filter(None, [baking.verdict, baking.damage])))

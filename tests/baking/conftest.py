@@ -1,6 +1,7 @@
 import pytest
 
 import boolang
+from boolang.baking import elsewhere
 
 from ..models import tiny_folder
 
@@ -13,3 +14,12 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vm(base):
     return boolang.VM(base, device="cpu")
+
+
+@pytest.fixture(scope="package", autouse=True)
+def few_other_messages():
+    """All of them would take longer than the tests' tables."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(elsewhere, "TAUGHT", elsewhere.TAUGHT[:6])
+        patch.setattr(elsewhere, "TESTED", elsewhere.TESTED[:6])
+        yield

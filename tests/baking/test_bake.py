@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import suppress
 from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import boolang
 from boolang import BoolangError, BoolangWarning
@@ -17,13 +19,12 @@ from boolang.runs.inputs import Reading, WarnOnce
 from boolang.scoring.goal import Goal
 from boolang.tables.stored import storing_rows
 
-from ..models import GPT2, byte_tokenizer, tiny_folder, tiny_model, uncached_logprobs
-from ..paths import GOLDEN
+from ..models import byte_tokenizer, tiny_folder, tiny_model, uncached_logprobs
 
 peft = pytest.importorskip("peft")
-pytest.importorskip("gguf")
+gguf = pytest.importorskip("gguf")
 
-from boolang.baking import student, training  # noqa: E402
+from boolang.baking import elsewhere, export, gguf_files, student, training  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("toy_graders")
 
@@ -31,11 +32,12 @@ SOURCE = r"\@system Help.{ Be brief.~ Go on.}"
 PROGRAM = boolang.compile(SOURCE)
 ROWS = [{"message": f"secret {number}"} for number in range(40)]
 CSV = "message\n" + "".join(f"{row['message']}\n" for row in ROWS)
-FILES = {"README.md", "Modelfile", "bake.json", "adapter.gguf"}
+FILES = {"README.md", "Modelfile", "bake.json", "adapter.gguf", "model.gguf", "chat_template.jinja"}
 FILES |= {"adapter_config.json", "adapter_model.safetensors"}
 TILDE = ord("~")
 # The teacher all but always writes a tilde, which the plain model has no liking for.
 OPTIONS = {"max_tokens": 6, "logit_bias": {TILDE: 12}, "learning_rate": 0.02, "epochs": 6}
+STOPS = {"append": 30, "_step": 8}  # every so many calls
 
 
 def contents(folder):
@@ -89,10 +91,12 @@ def test_the_folder_names_the_prompt_and_holds_no_row(baked, base):
     assert len({path.stat().st_mode for path in baked[0].iterdir()}) == 1
     assert not any(b"secret" in data for data in files.values())
     card = files["README.md"].decode()
-    assert "Send exactly this system message:\n\n```\nHelp. Be brief.\n```" in card
-    assert f'vllm serve {base} --enable-lora --lora-modules calm="$PWD"\n' in card
+    assert "no system message gets this one:\n\n```\nHelp. Be brief.\n```" in card
+    assert f'vllm serve {base} --enable-lora --lora-modules calm="$PWD" ' in card
+    assert """'{"temperature": 0.7, "top_k": 50, "top_p": 0.95, "min_p": 0.0}'""" in card
     assert SOURCE in card and baked[1].verdict in card
-    assert b'SYSTEM """Help. Be brief."""' in files["Modelfile"]
+    assert files["Modelfile"].startswith(b"FROM ./model.gguf\n")
+    assert b"ADAPTER" not in files["Modelfile"]
 
 
 def test_a_bake_that_is_stopped_in_each_stage_ends_with_the_same_files(
@@ -100,25 +104,27 @@ def test_a_bake_that_is_stopped_in_each_stage_ends_with_the_same_files(
 ):
     calls = {"append": 0, "_step": 0}
 
-    def stopping(kind, name, every):
+    def stopping(kind, name):
         method = getattr(kind, name)
 
         def stop_or_call(*arguments):
             calls[name] += 1
-            if calls[name] % every == 0:
+            if calls[name] % STOPS[name] == 0:
                 raise KeyboardInterrupt
             return method(*arguments)
 
         monkeypatch.setattr(kind, name, stop_or_call)
 
-    stopping(RunFile, "append", 30)
-    stopping(training.Trainer, "_step", 8)
+    stopping(RunFile, "append")
+    stopping(training.Trainer, "_step")
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
-    for _ in range(3):
-        with pytest.raises(KeyboardInterrupt):
-            boolang.bake(vm, PROGRAM, ROWS, tmp_path / "calm", **OPTIONS)
-    baking = boolang.bake(vm, PROGRAM, ROWS, tmp_path / "calm", **OPTIONS)
-    assert calls == {"append": 32 + 6 * 8 + 2, "_step": 12 + 1}  # nothing was done twice
+    baking = None
+    while not baking:
+        with suppress(KeyboardInterrupt):
+            baking = boolang.bake(vm, PROGRAM, ROWS, tmp_path / "calm", **OPTIONS)
+    # Nothing is done twice: a reply a row, three and their costs a held-out one, and the steps.
+    whole = {"append": 32 + 6 * 8 + len(elsewhere.TAUGHT) + len(elsewhere.TESTED), "_step": 12}
+    assert calls == {name: count + count // (STOPS[name] - 1) for name, count in whole.items()}
     assert contents(tmp_path / "calm").keys() == FILES
     weights = (peft.load_peft_weights(str(path), "cpu") for path in (tmp_path / "calm", baked[0]))
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
@@ -190,23 +196,23 @@ def test_the_command_bakes_a_system_message_in_from_conversations(run, tmp_path,
     result = run("--prompt", tmp_path / "empty.bool", "--ban", "a*", "-n", 2, table=table)
     assert result.exit_code == 0, result.stderr
     assert "1 of 41 rows failed, and are left out; the first is row 40" in result.stderr
-    assert result.stdout.startswith("The 8 held-out rows, after training on 32:")
+    assert result.stdout.startswith("The 8 held-out rows, after training on 32. Baked is model")
     assert "The adapter learnt little" in result.stdout and "secret" in result.stdout
     expected = {tuple(chat_tokens(None, row["message"])) for row in ROWS}
-    assert {tuple(example.prompt) for example in seen} == expected
-    assert "Send no system message." in (tmp_path / "out/README.md").read_text()
-    assert "\nSYSTEM" not in (tmp_path / "out/Modelfile").read_text()
+    others = {tuple(chat_tokens(None, text)) for text in elsewhere.MESSAGES}
+    assert {tuple(example.prompt) for example in seen} - others == expected
+    assert "It adds no system message" in (tmp_path / "out/README.md").read_text()
     assert manifest(tmp_path / "out")["results"]["replies"] == 16
 
 
 def test_a_family_with_no_gguf_form_gets_the_rest(run, tiny, tmp_path):
     result = run("--json", "--choice", "y", source=r"Q: \(message){~ no} A:", model=tiny)
-    assert "a gpt2 model has no GGUF form" in result.stderr
-    assert contents(tmp_path / "out").keys() == FILES - {"adapter.gguf", "Modelfile"}
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert names == FILES - {"adapter.gguf", "model.gguf"} | {"merged"}
     assert json.loads(result.stdout)["examples"][0]["steered"] == "y"
-    assert (
-        "no chat template:\n\n```\nQ: \\(message) A:\n" in (tmp_path / "out/README.md").read_text()
-    )
+    card = (tmp_path / "out/README.md").read_text()
+    assert "in this text:\n\n```\nQ: \\(input) A:\n" in card and "--enable-lora" not in card
+    assert card.index("cannot write this model as GGUF") < card.index("## Running it")
 
 
 @pytest.mark.parametrize(
@@ -222,6 +228,7 @@ def test_a_family_with_no_gguf_form_gets_the_rest(run, tiny, tmp_path):
         (["--max-tokens", 0], {}, "no reply to learn from"),
         (["--start-token", "two"], {}, "start-token must be one token"),
         (["--avoid-column", "words"], {}, "words"),
+        (["--gguf-type", "Q4_K_M"], {}, "for a K-quant"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_folder_is_made(
@@ -281,7 +288,7 @@ def test_no_copy_of_a_held_out_row_is_trained_on(tmp_path):
 def test_no_row_that_it_reports_on_chose_the_program(toy, seed):
     table = [{"message": f"row {number * number % 97}"} for number in range(90)]
     options = {"avoid": "a", "grid": {"cutoff": [0]}, "max_tokens": 4, "seed": seed}
-    tuning = boolang.tune(toy, boolang.compile("You help."), table, **options)
+    tuning = boolang.tune(toy, boolang.compile(r"\@system You help."), table, **options)
     plan = BakePlan(tuning.program, None, None, {"seed": seed}, Reading(), Goal(), Training())
     with storing_rows() as rows:
         rows.extend(table)
@@ -290,26 +297,120 @@ def test_no_row_that_it_reports_on_chose_the_program(toy, seed):
     assert plan.goal.words.phrases == ("a",)
 
 
-@pytest.mark.parametrize("room", [200, 5000])  # too little for the config, or for the weights
-def test_a_merge_that_cannot_be_written_carries_on(vm, copy, room):
+@pytest.mark.parametrize(
+    "method, room",
+    [("_merge", 200), ("_merge", 5000), ("_write_gguf", 200), ("_write_gguf", 20000)],
+    ids=["config", "weights", "GGUF header", "GGUF tensors"],
+)
+def test_a_model_that_cannot_be_written_carries_on(vm, baked, copy, method, room):
     resource = pytest.importorskip("resource")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    merge = student.Student.merge
+    limits, write = resource.getrlimit(resource.RLIMIT_FSIZE), getattr(export.Export, method)
 
-    def merge_on_a_full_disk(*arguments):
+    def write_on_a_full_disk(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
-            merge(*arguments)
+            write(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+    (copy / "model.gguf").unlink()
     with (
-        mock.patch.object(student.Student, "merge", merge_on_a_full_disk),
-        pytest.raises(WriteError, match="(?s)File too large.*same command carries on"),
+        mock.patch.object(export.Export, method, write_on_a_full_disk),
+        pytest.raises(WriteError, match="(?s)cannot write.*same command carries on"),
     ):
         boolang.bake(vm, PROGRAM, ROWS, copy, merge=True, **OPTIONS)
     boolang.bake(vm, PROGRAM, ROWS, copy, merge=True, **OPTIONS)
     assert (copy / "merged/model.safetensors").exists()
+    assert (copy / "model.gguf").read_bytes() == (baked[0] / "model.gguf").read_bytes()
+
+
+def test_text_layers_under_a_wrapper_go_to_vllm_merged(run, tmp_path):
+    """vLLM would load the adapter of such a model, and use none of it."""
+    text = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 2).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    result = run(model=tmp_path / "model")
+    assert result.exit_code == 0, result.stderr
+    card = (tmp_path / "out/README.md").read_text()
+    assert "vllm serve merged " in card and "--enable-lora" not in card
+    merged, adapted = (
+        boolang.VM(tmp_path / each).logprobs(boolang.compile("a")) for each in ("out/merged", "out")
+    )
+    torch.testing.assert_close(merged, adapted, atol=1e-3, rtol=0)
+
+
+def test_a_disk_with_no_room_for_the_model_is_refused_before_any_work(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=1000))
+    result = run()
+    assert (result.exit_code, "--gguf-type none" in result.stderr) == (1, True)
+    assert not (tmp_path / "out").exists()
+    assert run("--gguf-type", "none").exit_code == 0
+    assert contents(tmp_path / "out").keys() == FILES - {"model.gguf", "Modelfile"}
+
+
+def test_the_figures_are_of_the_rounded_file(vm, baked, copy, monkeypatch):
+    monkeypatch.delattr(training, "Trainer")
+    exact, rough = (
+        boolang.bake(vm, PROGRAM, ROWS, copy, gguf_type=each, **OPTIONS) for each in ("f32", "q4_0")
+    )
+    assert (baked[1].measured_on, rough.measured_on) == ("model.gguf (Q8_0)", "model.gguf (Q4_0)")
+    assert "Q4_0" in {t.tensor_type.name for t in gguf.GGUFReader(copy / "model.gguf").tensors}
+    errors = [abs(each.elsewhere - exact.elsewhere) for each in (baked[1], rough)]
+    assert 0 < errors[0] < errors[1]
+    # A file that has lost the adapter is seen to have learnt nothing.
+    monkeypatch.setattr(gguf_files.Adapter, "change", lambda *arguments: 0.0)
+    lost = boolang.bake(vm, PROGRAM, ROWS, copy, gguf_type="F32", **OPTIONS)
+    assert (lost.learnt, lost.elsewhere) == pytest.approx((0, 0), abs=1e-3)
+
+
+def test_other_messages_hold_the_model_in_place(vm, baked, tmp_path, monkeypatch):
+    monkeypatch.setattr(elsewhere, "TAUGHT", [])
+    unheld = boolang.bake(vm, PROGRAM, ROWS, tmp_path, **OPTIONS)
+    assert 0 < baked[1].elsewhere < unheld.elsewhere
+
+
+def test_a_tuned_program_needs_no_flags(run, tmp_path, monkeypatch):
+    seen, losses = [], training.losses
+    monkeypatch.setattr(training, "losses", lambda m, group: seen.extend(group) or losses(m, group))
+    tuned = '[tuned]\nhabits = ["Says zebra"]\nthresholds = [0.5]\n'
+    source = f'+++\n[params]\nsystem = "R&D"\n{tuned}+++\n' + r"\@system \(system){ Go.~ No.}"
+    result = run("--report", tmp_path / "calm.html", source=source)
+    assert result.exit_code == 0, result.stderr
+    before, _, _ = result.stderr.partition("note: training")
+    assert "no plain reply to the 8 held-out rows has the habit" in before
+    assert "No plain reply to these rows" in result.stdout and "itself" not in result.stdout
+    assert all(heading in result.stdout for heading in ("good", "habit", "answers"))
+    assert tuple(chat_tokens("R&D", "secret 0")) in {tuple(example.prompt) for example in seen}
+    assert manifest(tmp_path / "out")["habit"]["sentences"] == ["Says zebra"]
+    assert (tmp_path / "calm.html").read_text().count("secret") >= 8
+    assert f"ollama create out -f {tmp_path / 'out/Modelfile'}" in result.stderr
+
+
+def test_a_system_file_and_a_habit_need_no_program(cli, base, tmp_path):
+    (tmp_path / "prompt.txt").write_text("R&D {x}")
+    flags = ["--system", tmp_path / "prompt.txt", "--habit", "Says zebra", "--ban", "zebra"]
+    flags += ["-o", tmp_path / "out", "-m", base, "--max-tokens", 2, "--epochs", 1, "--json"]
+    result = cli("bake", "-", *flags, stdin=CSV)
+    assert json.loads(result.stdout)["plain"].keys() >= {"accuracy", "answering", "habit"}
+    template = (tmp_path / "out/chat_template.jinja").read_text()
+    chat = [{"role": "user", "content": "Hi"}]
+    read = byte_tokenizer().apply_chat_template(
+        chat, chat_template=template, add_generation_prompt=True
+    )
+    assert read["input_ids"] == chat_tokens("R&D {x}", "Hi")
+
+
+def test_a_device_with_no_bfloat16_trains_in_float32_and_is_not_told_otherwise(base, monkeypatch):
+    monkeypatch.setattr(student, "half_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(student.Student, "_bytes", lambda self, dtype, tokens: dtype.itemsize)
+    monkeypatch.setattr(student, "free_bytes", lambda device: 3)
+    settings = {"device": "cpu", "dtype": "bfloat16", "trust_remote_code": False}
+    with pytest.warns(BoolangWarning, match="training is in float32"):
+        found = student.Student(base, tiny_model("llama").config, settings, Training())
+    with pytest.raises(BoolangError, match="a larger machine"):
+        found.check_fits(10)
 
 
 def test_the_student_has_the_programs_sampler_and_nothing_that_steers():
@@ -326,17 +427,3 @@ def test_the_student_has_the_programs_sampler_and_nothing_that_steers():
     ]
     with pytest.raises(BoolangError, match="2 variants, and an engine runs one"):
         plan_of(PROGRAM, PROGRAM)
-
-
-def test_a_folder_of_version_1_is_reported_and_keeps_its_manifest(cli, tmp_path):
-    golden = GOLDEN / "bake-v1.json"
-    shutil.copy(golden, tmp_path / "bake.json")
-    for name in "adapter_config.json", "adapter_model.safetensors":  # PEFT's formats, and not read
-        (tmp_path / name).touch()
-    flags = ["-m", GPT2, "--max-tokens", 2, "--rank", 1, "--ban", "the", "-o", tmp_path, "--json"]
-    result = cli("bake", "-e", r"\(message){~ is}", "-", *flags, stdin=CSV)
-    assert "is baked already" in result.stderr
-    assert json.loads(result.stdout) == json.loads(golden.read_bytes())["results"] | {
-        "examples": []
-    }
-    assert (tmp_path / "bake.json").read_bytes() == golden.read_bytes()

@@ -26,6 +26,29 @@ def test_an_empty_reply_is_not_cured():
     assert Baking.from_figures(baking.figures()).figures() == baking.figures()
 
 
+def test_a_wanted_quality_is_scored_as_tune_scores_it():
+    scores = {"plain": 0.2, "steered": 1.0, "baked": 0.8}
+    outcomes = {
+        side: {row: {"score": score, "sound": 1, "answer": ""} for row in range(9)}
+        for side, score in scores.items()
+    }
+    comparison = Comparison(outcomes, dict.fromkeys(range(9), {"input": {}}), "score")
+    baking = Baking.of(comparison, {}, 1, 40)
+    assert baking.verdict == "The adapter keeps 75% of the program's effect."
+
+
+@pytest.mark.parametrize(
+    "habit, accuracy, said",
+    [(0.5, 0.4, "does not lessen the habit"), (0, 0.2, "gives no more good replies")],
+)
+def test_only_a_program_that_lessens_the_habit_with_good_replies_has_an_effect(
+    habit, accuracy, said
+):
+    plain, steered = Side(0.5, 1, 1, 0.4, 0.3), Side(habit, 1, 1, 0, accuracy)
+    baking = Baking(20, 20, 80, plain, steered, steered, 1)
+    assert baking.kept is None and said in baking.verdict
+
+
 @pytest.mark.parametrize(
     "habits, divergences, sound, p, said",
     [
