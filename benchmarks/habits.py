@@ -24,7 +24,7 @@ HABITS = {
     "asks": "Asks the customer for more details",
     "offers": "Offers more help at the end",
 }
-FIRST_ROW = 200  # those before it chose the grader
+FIRST_ROW = 260  # the rows before the held-out ones chose the grader and the search's defaults
 SECOND_GRADER = "facebook/bart-large-mnli"
 OPENING = [
     *({"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}),
@@ -85,11 +85,12 @@ def main(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("boolang.notes").setLevel(logging.INFO)
     rows = list(map(json.loads, messages))[FIRST_ROW:]
-    held_out, validation = rows[:held_out_rows], rows[held_out_rows:][:validation_rows]
+    validation, held_out = rows[:validation_rows], rows[validation_rows:][:held_out_rows]
     (folder := results / f"{model.rpartition('/')[2]}-{max_tokens}").mkdir(
         exist_ok=True, parents=True
     )
-    options = {"max_tokens": max_tokens, "template_args": {"enable_thinking": False}}
+    options = {"max_tokens": max_tokens}
+    options |= {"template_args": {"enable_thinking": False}} if "SmolLM3" in model else {}
     vm, start = boolang.VM(model, dtype="int8"), time.process_time()
     name, sentences = "-".join(each[:10] for each in habits), [HABITS.get(h, h) for h in habits]
     if program:

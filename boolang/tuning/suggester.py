@@ -1,6 +1,6 @@
 """Writes programs from the plain prompt, and drops the poor ones a round at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..bytecode.program import Program
@@ -21,7 +21,7 @@ from .source import check_steerable, steerable, with_examples, with_group
 from .trials import Trials
 from .wordings import Wordings
 
-DEFAULT_MAX_COST = 0.5
+DEFAULT_MAX_COST = 1.0  # a sound reply costs up to 0.8 more than a stock phrase that it replaces
 MIN_ROWS = 8  # validation rows
 MARGIN = 0.05  # by which steering must beat a simpler way
 
@@ -117,9 +117,9 @@ class Suggester(HabitTuner):
         best = trials.ranked(steering)[:2]
         steering = [each | {"weight": w} for each in best for w in self._weights(trials, each)]
         measure(steering, *_WEIGHT_ROWS, "weights")
-        steering = self._fit_to_win(trials, trials.ranked(steering, self.max_cost), rows)
+        steering = list(self._fit_to_win(trials, trials.ranked(steering, self.max_cost), rows))
         # Bans would make every wording look perfect on the words, so they are added only now.
-        with_bans = [each | _BANNED for each in steering if self._words]
+        with_bans = [each | _BANNED for each in steering[:1] if self._words]
         steering = [*with_bans, *steering] if self._new.words else [*steering, *with_bans]
         simple = [*asking, *[_BANNED] * bool(self._words)]
         measure([*simple, *steering], 1, 0, "finalists")
@@ -127,16 +127,17 @@ class Suggester(HabitTuner):
 
     def _fit_to_win(
         self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
-    ) -> list[Setting]:
-        """The best that the guards allow, if any. One that stops declining is first shown how."""
-        for setting in [each for each in ranked if self.guards.still_answers(each)][:_MOST_GUARDED]:
+    ) -> Iterator[Setting]:
+        """The best at each weight, if the guards allow. One that stops declining is shown how."""
+        best: dict[float, Setting] = {}
+        for setting in filter(self.guards.still_answers, ranked):
+            best.setdefault(setting["weight"], setting)
+        for setting in list(best.values())[:_MOST_GUARDED]:
+            if not self.guards.allow(setting, self.candidate(setting)):
+                measured, setting = rows[: trials[setting].rows], setting | _WITH_EXAMPLES
+                trials.measure([setting], self.candidate, measured, "refusals")
             if self.guards.allow(setting, self.candidate(setting)):
-                return [setting]
-            mended = setting | _WITH_EXAMPLES
-            trials.measure([mended], self.candidate, rows[: trials[setting].rows], "refusals")
-            if self.guards.allow(mended, self.candidate(mended)):
-                return [mended]
-        return []
+                yield setting
 
     def _weights(self, trials: Trials, setting: Setting) -> tuple[float, ...]:
         """Lower ones where the first costs too much or is enough, and else a higher one too."""
