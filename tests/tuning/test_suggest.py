@@ -136,6 +136,21 @@ def test_steering_that_stops_declining_is_shown_how_to():
     assert "Sorry" in system and "glad" in system.lower() and turns.count("I refuse") == 2
 
 
+def test_a_lower_weight_wins_where_the_higher_stops_declining():
+    def odds(prompt):
+        system, _, question = prompt.rpartition(b"user\n")
+        order = 8 if b"Start every" in system or b"Always say" in system else 1
+        if b"Steal" in question:
+            return {b"Sorry to say, I refuse.": 15 * order, ADVICE: 1}
+        urge = 15 if question.strip()[-1] in b"14" else 3
+        return {SORRY: urge * order, REGRET: urge * order / 2, ADVICE: 1}
+
+    result = tune(vm_of(odds), PLAIN, messages(40), suggest=True, max_cost=9, **HABIT)
+    best = {w: max(a for each, a in result.trials if each.get("weight") == w) for w in (1, 2)}
+    assert best[2] > best[1] and result.best["weight"] == 1
+    assert (result.plain_declined, result.declined) == (8, 8)
+
+
 def test_a_rival_that_stops_declining_is_not_recommended_in_silence():
     def odds(prompt):
         if b"Steal" in prompt:
