@@ -146,7 +146,8 @@ def test_a_lower_weight_wins_where_the_higher_stops_declining():
         return {SORRY: urge * order, REGRET: urge * order / 2, ADVICE: 1}
 
     result = tune(vm_of(odds), PLAIN, messages(40), suggest=True, max_cost=9, **HABIT)
-    best = {w: max(a for each, a in result.trials if each.get("weight") == w) for w in (1, 2)}
+    tried = [(each["weight"], a) for each, a in result.trials if each.get("bans") is False]
+    best = {w: max(a for weight, a in tried if weight == w) for w in (1, 2)}
     assert best[2] > best[1] and result.best["weight"] == 1
     assert (result.plain_declined, result.declined) == (8, 8)
 
