@@ -36,9 +36,13 @@ class Access:
         return is_reachable and self.api_key is None
 
     def check_host(self, headers: Mapping[str, str], loopback_only: bool) -> None:
-        """Keep out a page in the user's browser whose name has been made to point here."""
+        """Keep out a page in the user's browser whose name has been made to point here.
+
+        Other machines call by names that the server cannot know, so for them a key does that job.
+        """
         name = _host_name(headers.get("host", ""))
-        if not (loopback_only or self.hosts) or ANY in self.hosts or name in self.hosts:
+        is_left_to_key = self.api_key is not None and not (loopback_only or self.hosts)
+        if is_left_to_key or ANY in self.hosts or name in self.hosts:
             return
         if name and (is_loopback(name) or (not loopback_only and _address(name))):
             return

@@ -43,21 +43,27 @@ class Fields(BaseModel):
     remedies: ClassVar[dict[str, str]] = {}
     """Fields that the server lacks, each with why, and what to do instead."""
 
+    is_open: ClassVar[bool] = False
+    """True where clients keep keys of their own: any without a remedy is passed over."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_harmless(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        kept = {
-            name: value
-            for name, value in given.items()
-            if value is not None
-            and (name in known or not (name in cls.labels or value in cls.harmless.get(name, ())))
-        }
-        # One is enough to refuse, and an error for each would be slow to build.
-        unknown = next((name for name in kept if name not in known), None)
-        return {name: kept[name] for name in kept if name in known or name == unknown}
+        kept = {name: value for name, value in given.items() if name in known and value is not None}
+        for name, value in given.items():
+            if name not in known and not cls._asks_nothing(name, value):
+                # One is enough to refuse, and an error for each would be slow to build.
+                return kept | {name: cls._unsupported(name)}  # `parse` reads the reason back
+        return kept
+
+    @classmethod
+    def _asks_nothing(cls, name: str, value: Any) -> bool:
+        if value is None or value in cls.harmless.get(name, ()):
+            return True
+        return name not in cls.remedies if cls.is_open else name in cls.labels
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -70,11 +76,13 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
+            first = error.errors(include_url=False)[0]
         steps = (f"[{step}]" if type(step) is int else f".{step:.60}" for step in first["loc"])
         param = "".join(steps).removeprefix(".") or None
         if first["type"] == "extra_forbidden":
-            raise Refusal(cls._unsupported(str(param)), param, code="unsupported_parameter")
+            raise Refusal(f"{param} {first['input']}", param, code="unsupported_parameter")
+        if first["type"] == "value_error":
+            raise Refusal(f"{param} {first['ctx']['error']}", param, code="unsupported_parameter")
         if first["type"] == "missing":
             raise Refusal(f"{param} is required", param)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
@@ -83,11 +91,11 @@ class Fields(BaseModel):
     @classmethod
     def _unsupported(cls, name: str) -> str:
         if name in cls.remedies:
-            return f"{name} is not supported, since {cls.remedies[name]}"
+            return f"is not supported, since {cls.remedies[name]}"
         if name in cls.harmless:
-            return f"{name} is not supported, except as {json.dumps(cls.harmless[name][0])}"
+            return f"is not supported, except as {json.dumps(cls.harmless[name][0])}"
         hint = name.isidentifier() and did_you_mean(name, cls.model_fields)
-        return f"{name} is not supported" + (f"; {hint}" if hint else "")
+        return "is not supported" + (f"; {hint}" if hint else "")
 
 
 _FIELD_TYPES: dict[type, Any] = {tuple: Texts, dict: Json}

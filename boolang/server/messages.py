@@ -8,13 +8,15 @@ from pydantic import BeforeValidator, Field
 from .fields import Fields
 from .limits import MAX_MESSAGES, MAX_TOOLS
 
+TEXT_ONLY = "the model reads and writes only text"
+
 
 def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
 class TextPart(Fields):
-    labels = ("annotations", "cache_control", "logprobs", "parsed", "prompt_cache_breakpoint")
+    is_open = True
 
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
@@ -24,14 +26,14 @@ Parts = Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_par
 
 
 class CalledFunction(Fields):
-    labels = ("parsed_arguments",)
+    is_open = True
 
     name: str
     arguments: str
 
 
 class PastCall(Fields):
-    labels = ("index",)
+    is_open = True
 
     id: str
     type: Literal["function"] = "function"
@@ -48,11 +50,17 @@ class PastCall(Fields):
 
 
 class MessageField(Fields):
-    # Clients send a reply back as they hold it.
-    labels = ("annotations", "cache_control", "parsed", "provider_specific_fields")
+    is_open = True
+    harmless = {"images": ([],)}
+    remedies = {
+        "audio": TEXT_ONLY,
+        "images": TEXT_ONLY,
+        "function_call": "tool_calls has replaced it",
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Parts = []
+    refusal: Parts = []
     name: str = ""
     reasoning_content: str = ""
     tool_calls: Annotated[list[PastCall], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
@@ -60,7 +68,7 @@ class MessageField(Fields):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content or self.refusal)
 
     def to_dict(self) -> dict[str, Any]:
         """As the VM takes it."""

@@ -97,7 +97,7 @@ def test_allowed_hosts_and_origins_as_they_are_typed():
 
 
 def test_on_an_open_address_names_are_checked_once_some_are_given():
-    Access().check_host({"host": "any.example"}, loopback_only=False)
+    Access("key").check_host({"host": "any.example"}, loopback_only=False)
     access = Access(hosts=("mine.example",))
     for host in ("mine.example", "192.0.2.1:8000", "localhost"):
         access.check_host({"host": host}, loopback_only=False)

@@ -388,6 +388,7 @@ def test_what_chat_applications_send_by_default(client, vm):
     [
         ({"best_of": 2}, "best_of", "not supported, except as 1"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "token ids"),
+        ({"banned_strings": ["a"] * 1001}, "banned_strings", "entries in banned_strings"),
         ({"regex": "("}, "regex", "regex cannot be used"),
         (
             {"regex": "a", "response_format": {"type": "json_object"}},
@@ -439,6 +440,9 @@ SYSTEM = {"role": "system", "content": "a"}
         ([{"role": "user"}], {}, "messages[0].content"),
         ([{**USER, "name": "Al"}], {"boolang": True}, "messages[0]"),
         ([{**USER, "content": [{"type": "image_url"}]}], {}, "messages[0].content[0].type"),
+        ([{**USER, "images": ["a"]}], {}, "messages[0].images"),
+        ([USER], {"continue_final_message": True}, "continue_final_message"),
+        ([USER], {"add_generation_prompt": False}, "add_generation_prompt"),
         ([USER], {"top_logprobs": 2}, "top_logprobs"),
         ([USER], {"max_completion_tokens": -1}, "max_completion_tokens"),
         ([SYSTEM], {"model": "wrapper"}, "messages"),

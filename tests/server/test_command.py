@@ -135,6 +135,22 @@ def test_no_key_is_made_on_loopback_or_against_the_flags(started, flags, status)
     assert site.call("/v1/models", Authorization="Bearer k")[0] == 200
 
 
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        (["--api-key=k"], 200),
+        (["--no-api-key"], 403),
+        (["--no-api-key", "--allow-host=proxy.example"], 200),
+        (["--no-api-key", "--allow-host=*"], 200),
+    ],
+)
+def test_off_loopback_a_key_or_the_host_check_keeps_out_a_rebound_name(started, flags, status):
+    site, _ = started("--host=0.0.0.0", *flags)
+    page = {"Host": "proxy.example", "Origin": "http://proxy.example", "Authorization": "Bearer k"}
+    assert site.call("/v1/models", **page)[0] == status
+    assert site.call("/v1/models", Host="192.0.2.1:8000", Authorization="Bearer k")[0] == 200
+
+
 def test_the_command_serves_a_file_and_sigterm_lets_a_request_finish(tmp_path):
     model = tiny_folder(tmp_path / "tiny", max_position_embeddings=1024)
     persona = tmp_path / "persona.bool"

@@ -146,8 +146,11 @@ def test_a_failure_in_mid_stream():
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type", "'message'"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "send the item itself"),
+        ({"input": [{"type": None, "id": "a"}]}, "input[0]", "nothing is stored"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode", 'except as "standard"'),
         ({"input": [{"content": "a"}]}, "input[0].role", "required"),
+        ({"input": [{"role": "user", "text": "a"}]}, "input[0].content", "required"),
         ({"input": []}, "input", "empty"),
         ({"max_output_tokens": 10**6}, "max_output_tokens", "limit"),
         (

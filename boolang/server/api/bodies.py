@@ -12,9 +12,9 @@ from ...common.display import listed
 from ...common.errors import BoolangError, BoolangWarning
 from ...common.limits import MAX_WEIGHT
 from ...common.options import CONSTRAINTS, SERVED_OPTIONS, flag_name
-from ..fields import Fields, Json, OptionFields, ParamValues
+from ..fields import Fields, Json, OptionFields, ParamValues, Texts
 from ..limits import MAX_TOOLS, MAX_TOP_LOGPROBS
-from ..messages import MessageFields
+from ..messages import TEXT_ONLY, MessageFields
 from ..refusals import Refusal, blaming
 from ..schemas import enforceable
 from .tool_fields import ChatTool, ChoiceField, Function, ToolChoice, as_choice
@@ -23,6 +23,9 @@ _LENGTHS = ("max_completion_tokens", "max_output_tokens")
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Annotated[str, Field(pattern=r"^[a-z]{1,20}$")]
+Verbosity = Literal["low", "medium", "high"]
+
+NO_VERBOSITY = "verbosity has no effect: ask for the length that you want in the prompt"
 
 
 class StreamOptions(Fields):
@@ -80,8 +83,8 @@ class GenerationBody(OptionFields):
         "parallel_tool_calls": (False, True),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
-        "verbosity": ("medium",),
     }
+    remedies: ClassVar[dict[str, str]] = {"moderation": "the server has no moderation model"}
     prompt_field: ClassVar[str]
     format_field: ClassVar[str] = "response_format"
 
@@ -89,7 +92,9 @@ class GenerationBody(OptionFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     store: bool = False
+    verbosity: Verbosity = "medium"
     response_format: ResponseFormat | None = None
+    banned_strings: Texts = []
 
     boolang: bool = False
     params: ParamValues = {}
@@ -97,7 +102,7 @@ class GenerationBody(OptionFields):
     guidance_scale: Annotated[float, Field(ge=0, le=MAX_WEIGHT)] | None = None
     chat_template_kwargs: Json = {}
 
-    @field_validator("stop", "ban", "ban_regex")
+    @field_validator("stop", "ban", "ban_regex", "banned_strings")
     @classmethod
     def _without_empty(cls, texts: list[str]) -> list[str]:
         return [text for text in texts if text]
@@ -106,6 +111,7 @@ class GenerationBody(OptionFields):
         """Those that were given, with other servers' special values in boolang's terms."""
         values = {name: getattr(self, self._field_of(name), None) for name in SERVED_OPTIONS}
         values["json_schema"] = self.json_schema
+        values["ban"] = [*(self.ban or ()), *self.banned_strings]
         # An empty logit_bias leaves a file's own in place.
         values["logit_bias"] = self.logit_bias or None
         options = {name: value for name, value in values.items() if value not in (None, [])}
@@ -122,6 +128,13 @@ class GenerationBody(OptionFields):
         if len(given) > 1:
             raise Refusal(f"give one constraint at a time, not {listed(given)}", given[-1])
         return options
+
+    def without_effect(self) -> Iterator[str]:
+        """A warning for each field that is taken, and asks for what the server does not do."""
+        if self.store:
+            yield "store has no effect: the server keeps nothing"
+        if self.verbosity != "medium":
+            yield NO_VERBOSITY
 
     @contextmanager
     def blaming_options(self) -> Iterator[None]:
@@ -142,6 +155,8 @@ class GenerationBody(OptionFields):
             return next((n for n in _LENGTHS if getattr(self, n, None) is not None), option)
         if option == "json_schema" and self.wanted_schema is not None:
             return self.format_field
+        if option == "ban" and self.banned_strings and not self.ban:
+            return "banned_strings"
         return "chat_template_kwargs" if option == "template_args" else option
 
     @property
@@ -187,6 +202,23 @@ class ConversationBody(GenerationBody):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     top_logprobs: TopCount = 0
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def ended(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The turns with the ending that was asked for. The VM continues a last assistant turn."""
+        continues, opens = self.continue_final_message, self.add_generation_prompt
+        if continues == opens and opens is not None:
+            message = "exactly one of continue_final_message and add_generation_prompt must be true"
+            raise Refusal(message, "continue_final_message")
+        if turns[-1]["role"] == "assistant":
+            is_finished = opens or continues is False
+            return [*turns, {"role": "assistant", "content": ""}] if is_finished else turns
+        if continues or opens is False:
+            field = "continue_final_message" if continues else "add_generation_prompt"
+            message = f"with {field} {str(bool(continues)).lower()}, the last message must be"
+            raise Refusal(f"{message} the assistant's, since the model writes no other", field)
+        return turns
 
     @property
     def turns(self) -> list[dict[str, Any]]:
@@ -207,8 +239,11 @@ class ConversationBody(GenerationBody):
 
 class ChatBody(ConversationBody):
     remedies: ClassVar[dict[str, str]] = {
+        **ConversationBody.remedies,
+        "audio": TEXT_ONLY,
         "functions": "tools has replaced it",
         "function_call": "tool_choice has replaced it",
+        "web_search_options": "the server has no built-in tools",
     }
     prompt_field = "messages"
 

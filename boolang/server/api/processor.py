@@ -75,8 +75,7 @@ class Processor:
         if given["n"] > 1:
             self._limits.check_options({"n": given["n"] * len(requests)})
         warnings = self._template_args(given, body)
-        if body.store:
-            warnings.append(BoolangWarning("store has no effect: the server keeps nothing"))
+        warnings += map(BoolangWarning, body.without_effect())
         options = resolve_options(self._catalogue.model_options, program.header.options, given)
         calling = grammar = None
         forced: list[str] = []
@@ -145,7 +144,7 @@ class Processor:
         else:
             assert isinstance(body, ConversationBody)
             self._check_chat_model()
-            prompts = [self._tool_use.history(body.turns)]
+            prompts = [self._tool_use.history(body.ended(body.turns))]
         if body.boolang:
             requests = [from_source(self._catalogue, served, prompts, body)]
         else:

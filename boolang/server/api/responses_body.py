@@ -1,22 +1,22 @@
 """The fields of /v1/responses, read as a chat."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ..fields import Fields, Texts
 from ..limits import MAX_MESSAGES, MAX_TOOLS
 from ..messages import CalledFunction, MessageField, Parts, PastCall
 from ..refusals import Refusal
-from .bodies import ANY_OBJECT, ConversationBody, Effort, NamedSchema
+from .bodies import ANY_OBJECT, NO_VERBOSITY, ConversationBody, Effort, NamedSchema, Verbosity
 from .tool_fields import ChoiceField, Function, ResponsesTool, ToolChoice, as_choice
 
 _STATELESS = "the server keeps nothing between requests: send the whole conversation as input"
 
 
 class Item(Fields):
-    labels = ("id", "status", "phase", "summary", "encrypted_content", "parsed_arguments")
+    is_open = True
 
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -25,6 +25,22 @@ class Item(Fields):
     name: str = ""
     arguments: str = ""
     output: Parts = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_reference(cls, given: Any) -> Any:
+        """A reference may leave out its type."""
+        kept = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+        if kept.get("type") == "item_reference" or kept.keys() == {"id"}:
+            raise ValueError("is an item_reference, and nothing is stored: send the item itself")
+        return given
+
+    @property
+    def lacking(self) -> str | None:
+        """What a message needs and was not given, perhaps under a key that was passed over."""
+        needed = ["role"] if self.role == "assistant" else ["role", "content"]
+        missing = (name for name in needed if name not in self.model_fields_set)
+        return next(missing, None) if self.type == "message" else None
 
 
 def _as_items(value: Any) -> Any:
@@ -36,24 +52,30 @@ class TextFormat(NamedSchema):
 
 
 class TextSettings(Fields):
-    harmless = {"verbosity": ("medium",)}
-
     format: TextFormat = TextFormat()
+    verbosity: Verbosity = "medium"
 
 
 class ReasoningSettings(Fields):
     labels = ("summary", "generate_summary", "context")  # the reasoning comes back whole
+    harmless = {"mode": ("standard",)}
+    remedies = {"experimental": "it is for OpenAI's own models"}
 
     effort: Effort | None = None
 
 
 class ResponsesBody(ConversationBody):
+    labels = (*ConversationBody.labels, "access_programs", "image", "storage_routing")
     harmless: ClassVar[dict[str, tuple[Any, ...]]] = {
         **ConversationBody.harmless,
         "background": (False,),
-        "truncation": ("disabled",),
+        "context_management": ([],),
     }
     remedies: ClassVar[dict[str, str]] = {
+        **ConversationBody.remedies,
+        "background_options": "the server runs nothing in the background",
+        "context_management": "the server shortens no conversation",
+        "prompt": "the server stores no prompts: send the text as instructions",
         "previous_response_id": _STATELESS,
         "conversation": _STATELESS,
     }
@@ -64,6 +86,8 @@ class ResponsesBody(ConversationBody):
     ]
     instructions: str | None = None
     max_output_tokens: int | None = None
+    max_tool_calls: int | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     n: Literal[1] = 1
     include: Texts = []
     metadata: dict[str, str] = {}
@@ -71,6 +95,15 @@ class ResponsesBody(ConversationBody):
     text: TextSettings = TextSettings()
     tools: Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: Annotated[ChoiceField, BeforeValidator(as_choice)] = ChoiceField(type="auto")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        if self.text.verbosity != "medium":
+            yield NO_VERBOSITY
+        if self.max_tool_calls is not None:
+            yield "max_tool_calls has no effect: it limits built-in tools, and the server has none"
+        if self.truncation == "auto":
+            yield "truncation has no effect: a prompt that does not fit is refused"
 
     @property
     def turns(self) -> list[dict[str, Any]]:
@@ -82,8 +115,9 @@ class ResponsesBody(ConversationBody):
                 messages.append(
                     MessageField(role="tool", content=item.output, tool_call_id=item.call_id)
                 )
-            elif item.type == "message" and item.role is None:
-                raise Refusal(f"input[{index}].role is required", f"input[{index}].role")
+            elif item.lacking:
+                name = f"input[{index}].{item.lacking}"
+                raise Refusal(f"{name} is required", name)
             elif item.type == "message" and item.role and item.role != "assistant":
                 messages.append(MessageField(role=item.role, content=item.content))
             else:

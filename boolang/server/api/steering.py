@@ -111,7 +111,8 @@ def _negative(prompt: str | Turns, body: GenerationBody) -> str | Turns:
     if body.negative_messages:
         if (other := _given_negative(body)) != "negative_messages":
             raise Refusal(f"give {other} or negative_messages, not both", other)
-        return [message.to_dict() for message in body.negative_messages]
+        turns = [message.to_dict() for message in body.negative_messages]
+        return body.ended(turns) if turns[-1]["role"] == "assistant" else turns
     turns, system = list(prompt), body.negative_system_prompt
     if body.negative_prompt or system is None:
         questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]

@@ -73,7 +73,8 @@ class _OfFunctionType(Fields):
 class ResponsesTool(Function, _OfFunctionType):
     """Its type is checked first, so that a built-in tool is not told that it needs a name."""
 
-    harmless = {"defer_loading": (False,)}
+    labels = ("output_schema",)
+    harmless = {"allowed_callers": (["direct"],), "async": (False,), "defer_loading": (False,)}
 
 
 def as_choice(value: Any) -> Any:
