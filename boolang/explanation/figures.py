@@ -34,3 +34,8 @@ def times(factor: float) -> str:
     if size(factor) < NO_CHANGE:
         return "×1"
     return ("×" if factor > 1 else "÷") + multiple(factor)
+
+
+def share(part: float) -> str:
+    """It is 100% only where the others have nothing."""
+    return "over 99%" if 0.995 <= part < 1 else percent(part)

@@ -11,11 +11,10 @@ from markupsafe import Markup
 
 from ..common.display import printable
 from .characters import ends_inside_character, labels
-from .figures import chance, times
+from .figures import chance, share, times
 from .outline import Outline
 from .records import TokenRecord
-from .sentence import action, causes, rewording, sentence
-from .table import mix
+from .sentence import action, causes, rewording, sentence, sides
 
 STYLESHEET = Path(__file__).with_name("record.css")
 
@@ -38,8 +37,10 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(chance=chance, times=times, tint=tint, mix=mix)
-    environment.globals.update(action=action, causes=causes, rewording=rewording, sentence=sentence)
+    environment.filters.update(chance=chance, share=share, times=times, tint=tint)
+    environment.globals.update(
+        action=action, causes=causes, rewording=rewording, sentence=sentence, sides=sides
+    )
     return environment
 
 

@@ -61,6 +61,7 @@ class Outline:
             self._joins_into.setdefault(join.left, []).append(index)
         # Every token's record asks for the same ones.
         self.parts, self.operand = functools.cache(self._parts), functools.cache(self._operand)
+        self.name = functools.cache(self._name)
 
     @classmethod
     def of(cls, program: Program, params: Params | None) -> Self:
@@ -72,7 +73,7 @@ class Outline:
         """A variant's text, cut down to this many characters around each place that differs."""
         text, stretches = self.texts[register], self._stretches[register]
         edges = [edge for stretch in stretches for edge in stretch] or [0, len(text)]
-        own = _merged(a for a in stretches if not any(a != b and a.holds(b) for b in stretches))
+        own = _innermost(stretches)
         parts, shown = [], 0
         for start, end in _merged((_around(text, edge, context) for edge in edges), _SHORTEST_GAP):
             parts += [Excerpt("…", False)] * (start > shown)
@@ -81,6 +82,13 @@ class Outline:
                 parts.append(Excerpt(text[slice(*piece)], any(each.holds(piece) for each in own)))
             shown = end
         return parts + [Excerpt("…", False)] * (shown < len(text))
+
+    def _name(self, register: int) -> str:
+        """A variant, by the text that sets it apart."""
+        own = (self.texts[register][slice(*each)] for each in _innermost(self._stretches[register]))
+        text = " … ".join(filter(None, map(str.strip, own)))
+        name = " ".join(filter(None, [self.directives[register], text and _quoted(text)]))
+        return name or f"variant {register}"
 
     def _operand(self, index: int) -> str:
         """An op's right side, as a phrase."""
@@ -151,6 +159,10 @@ def _outside(stretches: Iterable[Stretch], replaced: Stretch, moved_by: int) -> 
         for start, end in stretches
         if (start, end) != replaced and (end <= replaced.start or start >= replaced.end)
     ]
+
+
+def _innermost(stretches: Sequence[Stretch]) -> list[Stretch]:
+    return _merged(a for a in stretches if not any(a != b and a.holds(b) for b in stretches))
 
 
 def _around(text: str, place: int, context: int) -> Stretch:

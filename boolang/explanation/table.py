@@ -44,12 +44,12 @@ def columns(records: Sequence[TokenRecord], labels: Sequence[Label]) -> list[Col
     return [column for column in found if any(column.cells)]
 
 
-def mix(op: OpRecord) -> str:
+def _mix(op: OpRecord) -> str:
     return ":".join(f"{share * 100:.0f}" for share in op.mass or ())
 
 
 def _notes(ops: Sequence[OpRecord]) -> Iterator[Column]:
-    yield Column(f"{_name(ops[0])} mix", list(map(mix, ops)), "detail")
+    yield Column(f"{_name(ops[0])} mix", list(map(_mix, ops)), "detail")
     weights = ["" if op.auto_weight is None else f"{op.auto_weight:.2f}" for op in ops]
     yield Column(f"{_name(ops[0])} weight", weights, "detail")
 

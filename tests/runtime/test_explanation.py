@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import boolang
 from boolang import compile
-from boolang.explanation.figures import chance, times
+from boolang.explanation.figures import chance, share, times
 from boolang.explanation.outline import Outline
-from boolang.explanation.sentence import causes
+from boolang.explanation.sentence import causes, sides
 
 from ..models import EOS, SEVEN, scripted_vm, toy_backend, toy_logits
 
@@ -70,7 +70,8 @@ def test_the_sentence_says_what_moved_a_token_and_by_how_much():
             "pushing away from “milk” raised it 5.5×."
         ),
         "Some {rum|tea} now": (
-            '"x" went from 90% under the plain prompt to 50%: mixing in “tea” lowered it 1.8×.'
+            '"x" went from 90% under the plain prompt to 50%: mixing in “tea” lowered it 1.8×. '
+            "In the mix, it came 90% from “rum” and 10% from “tea”."
         ),
         "Some tea {now&later}": '"y" has 50%, as it does under the plain prompt.',
     }
@@ -85,6 +86,7 @@ def test_figures_have_two_digits_and_an_exponent_only_at_the_extremes():
     changes = {1.001: "×1", 1 / 1.04: "÷1.04", 9.96: "×10", 157_304: "×160,000", 1 / 187: "÷190"}
     changes |= {3e12: "×3e+12", 0: "÷∞"}
     assert {each: times(each) for each in changes} == changes
+    assert [share(each) for each in (0.5, 0.996, 1)] == ["50%", "over 99%", "100%"]
 
 
 def test_each_side_s_share_of_a_mix(toy):
@@ -94,7 +96,40 @@ def test_each_side_s_share_of_a_mix(toy):
     assert uneven.ops[1].mass == pytest.approx((left / (left + 3), 3 / (left + 3)), rel=1e-4)
     assert even.ops[1].mass == pytest.approx((0.25, 0.75), rel=1e-4)
     assert even.ops[0].mass is None
-    assert "share the mix 25:75" in first(toy, r"{a~b}|c\:3", balance=True).to_html()
+    page = first(toy, r"{a~b}|c\:3", balance=True).to_html()
+    assert re.findall(r">([^>]*), (\S+) of the mix, gave", page) == [
+        ("the group of “a”", "25%"),
+        ("“c”", "75%"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "source, names",
+    [
+        ("{a|b|c|d}", ["a", "b", "c", "d"]),
+        ("{d|{c|a}|b}", ["d", "c", "a", "b"]),
+        ("{a|b} and {c|d}", ["a … c", "b … c", "a … d", "b … d"]),
+    ],
+)
+def test_a_mix_is_told_by_each_variant_s_share(toy, source, names):
+    explanation = first(toy, source)
+    (record,), (sentence,) = explanation, explanation.sentences
+    (cause,) = (cause for cause in causes(record) if cause.factor)
+    found = sides(explanation._outline(), record, cause)
+    assert [side.name for side in found] == [f"“{name}”" for name in names]
+    own = torch.stack([predict(text)[record.token_id] for text in explanation.variants])
+    own *= torch.tensor([side.mass for side in found])
+    assert [side.share for side in found] == pytest.approx(normalised(own).tolist(), rel=1e-4)
+    assert sum(side.mass for side in found) == pytest.approx(1)
+    assert re.findall("from “(.*?)”", sentence) == [names[i] for i in own.argsort(descending=True)]
+
+
+@pytest.mark.parametrize("symbol", "|&")
+def test_the_written_order_of_equal_operands_changes_no_figure(toy, symbol):
+    sentences = (
+        first(toy, symbol.join(order), greedy=True).sentences[0] for order in ("abcdef", "afedcb")
+    )
+    assert len(set(sentences)) == 1
 
 
 def test_the_auto_weight_at_each_step(toy):
