@@ -2,6 +2,7 @@ import dataclasses
 import logging
 import os
 import secrets
+import shlex
 import signal
 import socket
 import sys
@@ -113,9 +114,7 @@ def command(
     for file, program in zip(files, programs.values(), strict=True):
         with _in_file(file):
             check_bound(program, model.models)
-    name = model.name()
-    if os.path.exists(name):  # clients need not learn where it lies
-        name = os.path.basename(os.path.abspath(name))
+    name = _public_name(model.name())
     if name in programs:
         raise OptionError(f"a file and the model are both named {name}", hint="rename the file")
 
@@ -129,7 +128,10 @@ def command(
         for file, program in zip(files, programs.values(), strict=True):
             with _in_file(file):
                 vm.prepare(*_smallest_request(program, params), max_tokens=1)
-        catalogue = Catalogue(name, programs, limits, aliases, params)
+        bound = {alias: _public_name(each) for alias, each in model.models.items()}
+        catalogue = Catalogue(
+            name, programs, limits, aliases, params, bound=bound, run_flags=_run_flags(model)
+        )
         if makes_key := access.is_open(listener.getsockname()[0]) and not no_api_key:
             access = dataclasses.replace(access, api_key=secrets.token_hex(24))
         server = Server(vm, catalogue, listener, access)
@@ -143,6 +145,22 @@ def command(
         lines += [f"{kind:11} {alias} = {model.models[alias]}" for alias, kind in aliases.items()]
         click.echo(printable("\n".join(lines)), err=True)
         server.run()
+
+
+def _public_name(model: str) -> str:
+    """Clients need not learn where a local model lies."""
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
+
+
+def _run_flags(model: ModelChoice) -> dict[str, str]:
+    def path(name: str) -> str:
+        return shlex.quote(f"PATH/TO/{_public_name(name)}")
+
+    own = [f"--model {path(model.name())}"] if os.path.exists(model.name()) else []
+    own += [f"--dtype {model.dtype}"] if model.dtype else []
+    own += ["--trust-remote-code"] if model.trust_remote_code else []
+    local = {alias: name for alias, name in model.models.items() if os.path.exists(name)}
+    return {"": " ".join(own)} | {alias: f"--with {alias}={path(local[alias])}" for alias in local}
 
 
 def _load_files(

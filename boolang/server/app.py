@@ -1,6 +1,7 @@
 """The server put together: HTTP in a thread of its own, and generation in the caller's."""
 
 import asyncio
+import re
 import socket
 import threading
 from collections.abc import Callable
@@ -41,7 +42,8 @@ class Server:
         monitor.active.set_function(self._streams.__len__)
         self._connections = Connections(monitor)
         loopback_only = is_loopback(listener.getsockname()[0])
-        catalogue = replace(catalogue, model_options=self._engine.defaults)
+        reasons = bool(re.search("think|reasoning", vm.tokenizer.chat_template or "", re.I))
+        catalogue = replace(catalogue, model_options=self._engine.defaults, reasons=reasons)
         app = _app(catalogue, vm, self._streams, monitor)
         guard = Guard(
             app, self._engine, self._streams, monitor, self._limits, access, loopback_only

@@ -42,6 +42,15 @@ class Catalogue:
     """From --set, for whichever files have them."""
     model_options: Mapping[str, Any] = field(default_factory=dict)
     """Those that the model asks for, below a header's and a request's."""
+    reasons: bool = False
+    """Whether the model may reason before it answers a chat."""
+    bound: Mapping[str, str] = field(default_factory=dict)
+    """The model behind each alias, as a client may know it."""
+    run_flags: Mapping[str, str] = field(default_factory=dict)
+    """What `boolang run` needs to load these models, where a header cannot say it.
+
+    Each is under the alias that it is for, or "" for the main model.
+    """
 
     @property
     def names(self) -> list[str]:
@@ -82,7 +91,7 @@ class Catalogue:
             )
         self._check_aliases(compiled.program)
         self.limits.check_options(header.options)
-        if header.models:
+        if not header.models.items() <= self.bound.items():
             message = "the header's [models] has no effect: the server binds the names"
             compiled.warnings.append(BoolangWarning(message))
         return compiled

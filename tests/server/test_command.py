@@ -1,21 +1,25 @@
 import json
 import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("fastapi")
 pytest.importorskip("openai")
 
+import boolang  # noqa: E402
 from boolang.cli import serve  # noqa: E402
 from boolang.server.app import Server  # noqa: E402
 
 from ..models import tiny_folder  # noqa: E402
+from .playground.calls import joined, run  # noqa: E402
 from .serving import PATIENCE, Site  # noqa: E402
 
 MISSING = "./no-such-model"
@@ -149,6 +153,24 @@ def test_off_loopback_a_key_or_the_host_check_keeps_out_a_rebound_name(started, 
     page = {"Host": "proxy.example", "Origin": "http://proxy.example", "Authorization": "Bearer k"}
     assert site.call("/v1/models", **page)[0] == status
     assert site.call("/v1/models", Host="192.0.2.1:8000", Authorization="Bearer k")[0] == 200
+
+
+def test_a_download_names_all_that_repeats_its_run(started, cli, tiny, tmp_path):
+    (tmp_path / "little one").symlink_to(tiny)
+    site, _ = started("--dtype=int8", f"--with=small={tmp_path}/little one", f"--with=idle={tiny}")
+    body = {"source": r"{~\[model small]b}a", "max_tokens": 5}
+    text = site.call("/playground/file", body)[1]["text"]
+    assert boolang.compile(text).header.models == {"small": "little one"}
+    assert str(tmp_path) not in text and "idle" not in text
+    assert site.call("/playground/file", {"source": text})[1]["text"] == text
+    assert site.call("/playground/check", {"source": text})[1]["problems"] == []
+
+    (file := tmp_path / "program.bool").write_text(text)
+    flags = shlex.split(re.search("boolang run program.bool (.*)", text)[1])
+    paths = {f"PATH/TO/{Path(tiny).name}": tiny, "small=PATH/TO/little one": f"small={tiny}"}
+    assert flags[2:4] == ["--dtype", "int8"]
+    result = cli("run", file, "--json", *(paths.get(flag, flag) for flag in flags))
+    assert json.loads(result.stdout)["text"] == joined(run(site, **body), "steered", "text")
 
 
 def test_the_command_serves_a_file_and_sigterm_lets_a_request_finish(tmp_path):

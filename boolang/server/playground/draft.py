@@ -10,13 +10,14 @@ from pydantic import Field
 
 from ...bytecode.conversation import INPUT, with_messages
 from ...bytecode.request import Request
+from ...common.display import printable
 from ...common.errors import BoolangWarning, Source
 from ...common.header import Header
 from ...common.options import checked, flag_name
 from ...common.terms import NAME
 from ...lexer import BOM
 from ...syntax.header_text import CLOSING, OPENING, read_header
-from ..catalogue import Catalogue
+from ..catalogue import Catalogue, kinds_in
 from ..fields import Fields, ParamValues
 from ..limits import MAX_MESSAGES, Limits
 
@@ -24,7 +25,9 @@ OPTIONS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
 """Those that have a field."""
 
 _MAX_TOKENS, _SEED = 60, 1
+_MAX_REASONED_TOKENS = 1024  # or the text would end before its answer began
 _RETRY_STEP = MAX_MESSAGES  # so that no retry has the seed of a later turn
+_COMMAND = "# To repeat this run: boolang run program.bool"
 _BLANKS = {"text": "", "weight": "1", "exponent": "0.5", "count": "8"}
 # Comments and other escapes match too, so that no parameter is found inside one.
 _PARAMETER = re.compile(
@@ -72,9 +75,17 @@ class Draft(Fields):
         }
         if header.options.get("n", 1) != 1:
             warnings.append(BoolangWarning("the header's n has no effect: each text is one sample"))
-        request = Request.of(program, params, None, fields | {"n": 1}, page_options(catalogue))
+        defaults = self.page_options(catalogue, header)
+        request = Request.of(program, params, None, fields | {"n": 1}, defaults)
         # Here the header is the user's own, so a line of it that has no effect gets a warning.
         return replace(request, given={*request.given, *header.options}, warnings=warnings)
+
+    def page_options(self, catalogue: Catalogue, header: Header) -> dict[str, Any]:
+        """The options below the header's. There is always a seed, since the texts share it."""
+        is_chat = self.messages or header.options.get("chat") or "\\@" in self.source
+        length = _MAX_REASONED_TOKENS if is_chat and catalogue.reasons else _MAX_TOKENS
+        length = min(length, catalogue.limits.max_output_tokens)
+        return {**catalogue.model_options, "max_tokens": length, "seed": _SEED}
 
     def in_conversation(self, request: Request) -> Request:
         """The request with the messages, if any. Each turn and each retry has its own seed."""
@@ -95,7 +106,8 @@ class Draft(Fields):
         """The source under a header that holds the model and the settings, so `run` repeats it."""
         request = self.request(catalogue)
         text, start = self.text.text, read_header(self.text)[1]
-        header = tomlkit.parse(CLOSING.split(OPENING.sub("", text[:start], 1))[0])
+        written = CLOSING.split(OPENING.sub("", text[:start], 1))[0]
+        header = tomlkit.parse(re.sub(rf"(?m)^{_COMMAND}.*\n", "", written))
         changed = [name for name in OPTIONS if getattr(self, name) is not None]
         settings = {"model": catalogue.model}
         for name in dict.fromkeys([*changed, "max_tokens", "seed"]):
@@ -105,16 +117,15 @@ class Draft(Fields):
             settings[name] = getattr(request.options, name)
         spellings = {flag_name(key.lower()): key for key in header}
         header.update({spellings.get(key, key): value for key, value in settings.items()})
-        if request.params:
-            header.setdefault(spellings.get("params", "params"), {}).update(request.params)
+        names = kinds_in(request.program)
+        models = {name: model for name, model in catalogue.bound.items() if name in names}
+        for key, table in {"models": models, "params": request.params}.items():
+            if table:
+                header.setdefault(spellings.get(key, key), {}).update(table)
+        flags = " ".join(filter(None, map(catalogue.run_flags.get, ["", *names])))
+        command = f"{_COMMAND} {printable(flags)}\n" if flags else ""
         source = text[start:].removesuffix("\n")
-        return f"+++\n{header.as_string().strip()}\n+++\n{source}\n"
-
-
-def page_options(catalogue: Catalogue) -> dict[str, Any]:
-    """The options below the header's. There is always a seed, since the texts share it."""
-    length = min(_MAX_TOKENS, catalogue.limits.max_output_tokens)
-    return {**catalogue.model_options, "max_tokens": length, "seed": _SEED}
+        return f"+++\n{command}{header.as_string().strip()}\n+++\n{source}\n"
 
 
 def own_value(header: Header, name: str, kind: str) -> str:

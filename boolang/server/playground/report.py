@@ -16,7 +16,7 @@ from ...syntax.header_text import read_header
 from ..catalogue import Catalogue
 from ..fields import Json
 from ..limits import MAX_MARKS, check, check_sources
-from .draft import OPTIONS, Draft, own_value, page_options, parameter_kinds
+from .draft import OPTIONS, Draft, own_value, parameter_kinds
 
 
 def report(draft: Draft, catalogue: Catalogue) -> Json:
@@ -52,7 +52,7 @@ def form(draft: Draft, catalogue: Catalogue) -> Json:
     with suppress(BoolangError):  # the compiler reports it
         check_sources([draft.source])
         (header, start), is_header_read = read_header(draft.text), True
-    options = resolve_options(page_options(catalogue), header.options)
+    options = resolve_options(draft.page_options(catalogue, header), header.options)
     values = {name: str(getattr(options, name)).removesuffix(".0") for name in OPTIONS}
     in_header = set(header.options)
     if options.greedy:

@@ -11,6 +11,12 @@ export function button(text, onclick, properties = {}) {
   return element("button", { type: "button", onclick, ...properties }, text);
 }
 
+/** Returns a function that puts back the children which the element has now. */
+export function captureChildren(parent) {
+  const children = [...parent.children];
+  return () => parent.replaceChildren(...children);
+}
+
 /** Shift+Enter is left to start a new line. */
 export function onEnter(input, action) {
   input.onkeydown = (event) => {

@@ -2,7 +2,6 @@
 
 import { byId } from "./dom.js";
 import { tokens } from "./tokens.js";
-import { beforeEdit } from "./undo.js";
 import { findWeights } from "./weights.js";
 
 const PARAM_PREFIX = "param.";
@@ -17,7 +16,6 @@ export class Draft {
   /** `blankForm` stands in until the first check, and `values` are those of a link. */
   constructor(source, blankForm, values = []) {
     this.form = { ...blankForm, is_header_read: false };
-    if (editor.value && editor.value !== source) beforeEdit();
     editor.value = source;
     for (const [name, value] of values) {
       if (name.startsWith(PARAM_PREFIX)) this.set.params.set(name.slice(PARAM_PREFIX.length), value);
@@ -42,13 +40,40 @@ export class Draft {
     return { source: this.source, params, ...Object.fromEntries(this.set.options) };
   }
 
-  get linkValues() {
-    const params = [...this.set.params].map(([name, value]) => [PARAM_PREFIX + name, value]);
-    return [["source", this.source], ...this.set.options, ...params];
+  /**
+   * The request, for what leaves the page. A value is kept while its parameter is gone from the
+   * source or `hidden`, in case it returns, but nobody is sent what the user cannot see.
+   */
+  shown(hidden = []) {
+    const uses = this.tokens.filter(({ kind }) => ["param", "weight", "directive"].includes(kind));
+    const written = uses.map(({ start, end }) => this.source.slice(start, end)).join("");
+    const isShown = ([name]) => written.includes(`\\(${name})`) && !hidden.includes(name);
+    return { ...this.request, params: Object.fromEntries([...this.set.params].filter(isShown)) };
+  }
+
+  linkValues(hidden) {
+    const { params, ...rest } = this.shown(hidden);
+    return [...Object.entries(rest), ...Object.entries(params).map(([name, value]) => [PARAM_PREFIX + name, value])];
+  }
+
+  /** Whether it is this source with no field changed. */
+  isOnly(source) {
+    return source === this.source && !this.set.params.size && !this.set.options.size;
+  }
+
+  /** Returns a function that puts the source and the fields back as they are now. */
+  capture() {
+    const { source, form, set } = this;
+    const selection = [editor.selectionStart, editor.selectionEnd];
+    const copy = structuredClone(set);
+    return () => {
+      Object.assign(this, { form, set: copy });
+      editor.value = source;
+      editor.setSelectionRange(...selection);
+    };
   }
 
   rewrite({ start, end, sign }, text) {
-    beforeEdit(`weight at ${start}`);
     editor.setRangeText(sign + text, start, end);
   }
 

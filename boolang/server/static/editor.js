@@ -1,4 +1,4 @@
-// The program as it is shown: its lines and colours, its problems, its variants and its listing.
+// The program as it is shown: its lines and colours, its undo keys, its problems, its variants and its listing.
 
 import { button, byId, element } from "./dom.js";
 
@@ -17,6 +17,26 @@ export function paint(source, marks) {
     lines[line - 1]?.classList.add(`has-${kind}`);
   }
   byId("highlights").replaceChildren(...lines);
+}
+
+/** A browser forgets its own undo when a script, such as a slider's, writes in the editor. */
+export function bindUndo(edits) {
+  const move = (event, isRedo) => {
+    event.preventDefault();
+    isRedo ? edits.redo() : edits.undo();
+  };
+  byId("source").onbeforeinput = (event) => {
+    if (event.inputType.startsWith("history")) move(event, event.inputType === "historyRedo"); // from a menu
+    else edits.during(event.inputType);
+  };
+  addEventListener("pointerdown", () => edits.endStep());
+  addEventListener("keydown", (event) => {
+    const key = event.key?.toLowerCase();
+    if (!/^(\S|backspace|delete|process|unidentified)$/.test(key)) edits.endStep();
+    const isOwn = !event.target.closest("#conversation, #strip-controls, #login");
+    const isCommand = (event.ctrlKey || event.metaKey) && !event.altKey;
+    if (isOwn && isCommand && (key === "z" || key === "y")) move(event, key === "y" || event.shiftKey);
+  });
 }
 
 /** Select a problem's place, and bring it into view. */

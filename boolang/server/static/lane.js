@@ -42,6 +42,11 @@ export class Lane {
     return this.#reasoning.textContent.trim();
   }
 
+  /** Whether the server has sent any of it. */
+  get isBegun() {
+    return this.events.some(({ side }) => side);
+  }
+
   /** The event that ended the text, if one has: {ending, is_cut}. */
   get end() {
     return this.events.findLast(({ ending }) => ending);

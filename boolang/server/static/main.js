@@ -5,21 +5,26 @@ import { CompareView } from "./compare.js";
 import { ConversationView } from "./conversation.js";
 import { button, byId, save } from "./dom.js";
 import { Draft } from "./draft.js";
-import { jumpTo, paint, showCompiled, showProblems } from "./editor.js";
+import { bindUndo, jumpTo, paint, showCompiled, showProblems } from "./editor.js";
 import { hideRecord } from "./lane.js";
 import { showSettings } from "./settings.js";
 import { StripView } from "./strip.js";
+import { Undo } from "./undo.js";
 import { paramOf } from "./weights.js";
 
 const TYPING_PAUSE = 120; // milliseconds, as are the next two
 const RETRY_PAUSE = 1000;
 const NOTICE_TIME = 4000;
+const FIRST_LINES = 200; // pixels
+const STACKED = matchMedia("(max-width: 38rem)"); // as in style.css
 
 const views = {
   compare: new CompareView(),
   strip: new StripView({ changed, run: () => (changed(), run()), use: useWeight }),
-  conversation: new ConversationView({ run, halt }),
+  conversation: new ConversationView({ run, halt, render }),
 };
+const edits = new Undo(capture);
+const leftViews = new WeakMap(); // for each draft that was replaced, what puts its views back
 let view = views.compare;
 let setup;
 let draft;
@@ -37,7 +42,7 @@ function keyOf({ settings }) {
 
 function link() {
   const own = view === views.compare ? {} : { view: view.name, ...view.settings };
-  return `#${new URLSearchParams([...draft.linkValues, ...Object.entries(own)])}`;
+  return `#${new URLSearchParams([...draft.linkValues(view.hiddenParams), ...Object.entries(own)])}`;
 }
 
 /** A message lasts until the next change, at most. */
@@ -50,8 +55,7 @@ function say(message, { isError = false, isBrief = false } = {}) {
 
 function render() {
   paint(draft.source, [...draft.tokens, ...problems.filter((problem) => problem.line)]);
-  const hidden = view === views.conversation ? ["input"] : [];
-  showSettings(draft, { problems, hidden, mostTokens: setup.most_tokens, changed, settle });
+  showSettings(draft, { problems, hidden: view.hiddenParams ?? [], mostTokens: setup.most_tokens, edit, settle });
   views.strip.show(draft);
   setup.examples.forEach((example, i) => {
     byId("examples").children[i].ariaPressed = example.source === draft.source;
@@ -72,6 +76,26 @@ function changed() {
   render();
   clearTimeout(pendingCheck);
   pendingCheck = setTimeout(check, TYPING_PAUSE);
+}
+
+function edit(cause, change) {
+  edits.during(cause);
+  change();
+  changed();
+}
+
+/** Returns a function that puts the draft back as it is now, with its views if it was replaced. */
+function capture() {
+  const [own, restore] = [draft, draft.capture()];
+  return () => {
+    if (own !== draft) {
+      leave();
+      draft = own;
+      leftViews.get(own)();
+    }
+    restore();
+    changed();
+  };
 }
 
 /** An edit is over. A conversation's replies change only when the user asks. */
@@ -122,16 +146,16 @@ function setRunning(run) {
 }
 
 /** Run never stops what it would start: a slider may have started it a moment before. */
-async function run(notice) {
+async function run({ notice, isRetry } = {}) {
   if (running?.key === keyOf(view)) return;
   halt();
   const own = { key: keyOf(view), controller: new AbortController() };
   setRunning(own);
   say(notice || "Writing…");
-  const report = await check();
+  while (running === own && !(await check())) await reconnecting;
   if (running !== own) return;
-  const error = report && problems.find(({ kind }) => kind === "error");
-  const output = report && !error && view.begin(draft);
+  const error = problems.find(({ kind }) => kind === "error");
+  const output = !error && view.begin(draft, isRetry);
   const failure = output ? await write(output, own) : error && "Mend the error first.";
   if (running !== own) return;
   setRunning(null);
@@ -139,8 +163,17 @@ async function run(notice) {
   if (error?.line && document.activeElement === byId("source")) jumpTo(error);
 }
 
+/** Texts that are stacked need the whole screen. Side by side, they need their first lines in view. */
+function runAndLook() {
+  run();
+  if (problems.some(({ kind }) => kind === "error")) return;
+  const output = view.latest ?? byId("output");
+  const { top } = output.getBoundingClientRect();
+  if (STACKED.matches || top < 0 || top > innerHeight - FIRST_LINES) output.scrollIntoView();
+}
+
 /** Stream a run into its lanes. Returns the server's message if it failed. */
-async function write({ root, lanes, request }, own) {
+async function write({ root, lanes, show, request }, own) {
   const { signal } = own.controller;
   const endAll = (reason) => Object.values(lanes).forEach((lane) => lane.cut(reason));
   root.dataset.key = own.key = keyOf(view);
@@ -148,6 +181,10 @@ async function write({ root, lanes, request }, own) {
   try {
     for await (const event of events("run", { ...draft.request, ...request }, signal)) {
       if (event.side) {
+        if (!root.isConnected) {
+          show();
+          render(); // the draft may have changed since
+        }
         lanes[event.side].add(event);
       } else {
         if (view === views.conversation) lanes.steered.add({ seed: event.seed });
@@ -192,20 +229,32 @@ async function connect() {
   byId("model").textContent = setup.model + (setup.names.length ? `, with ${setup.names.join(", ")}` : "");
   byId("examples").replaceChildren(...setup.examples.map((each) => button(each.title, () => openExample(each))));
   byId("show-conversation").hidden = !setup.can_chat;
-  if (view === views.conversation && !setup.can_chat) view = views.compare;
+  if (view === views.conversation && !setup.can_chat) show(views.compare);
   if (draft) render();
 }
 
-/** Put another program on the page. Nothing of the last one stays but the conversation. */
-function load(source, values) {
+/** Clear the page of the draft. Only the conversation stays. `values` are those of a link. */
+function leave(values) {
   halt();
   clearTimeout(pendingCheck);
-  draft = new Draft(source, setup.blank_form, values);
-  problems = [];
-  for (const each of Object.values(views)) each.clear?.(values);
   hideRecord();
+  const [old, restores] = [view, Object.values(views).map((each) => each.clear?.(values))];
+  problems = [];
   showProblems([]);
   showCompiled({ variants: "", listing: "" });
+  if (!draft) return;
+  leftViews.set(draft, () => {
+    view = old;
+    restores.forEach((restore) => restore?.());
+  });
+}
+
+/** Put another program on the page. */
+function load(source, next, values) {
+  if (draft) edits.before("program");
+  leave(values);
+  view = next;
+  draft = new Draft(source, setup.blank_form, values);
   render();
 }
 
@@ -213,16 +262,16 @@ function load(source, values) {
 function openAddress() {
   const values = new URLSearchParams(location.hash.slice(1));
   const offered = Object.values(views).filter(({ name }) => !byId(`show-${name}`).hidden);
-  view = offered.find(({ name }) => name === values.get("view")) ?? views.compare;
-  load(values.get("source") ?? setup.examples[0].source, values);
+  const next = offered.find(({ name }) => name === values.get("view")) ?? views.compare;
+  load(values.get("source") ?? setup.examples[0].source, next, values);
   check();
   if (!values.has("source")) settle();
 }
 
 function openExample({ source, is_chat }) {
+  if (draft.isOnly(source)) return settle();
   history.replaceState(null, "", link());
-  if (view === views.conversation && !is_chat) view = views.compare;
-  load(source);
+  load(source, view === views.conversation && !is_chat ? views.compare : view);
   if (view === views.strip && !draft.weights.length) view = views.compare;
   history.pushState(null, "", link()); // so Back returns what the example replaced
   check();
@@ -243,11 +292,12 @@ function switchTo(next) {
 }
 
 function useWeight(weight, value, notice) {
+  edits.before("weight");
   if (paramOf(weight)) draft.set.params.set(paramOf(weight), value);
   else draft.rewrite(weight, value);
   show(views.compare);
   byId("output").scrollIntoView({ block: "nearest" });
-  run(notice);
+  run({ notice });
 }
 
 async function share() {
@@ -262,7 +312,7 @@ async function share() {
 
 async function download() {
   try {
-    save("program.bool", (await ask("file", draft.request)).text);
+    save("program.bool", (await ask("file", { ...draft.shown(view.hiddenParams), ...view.checked })).text);
   } catch (error) {
     if (error instanceof Away) reconnect();
     else say(error.message.split("\n")[0], { isError: true });
@@ -277,16 +327,13 @@ function interrupt() {
 
 await connect();
 byId("source").oninput = changed;
-byId("run").onclick = () => {
-  if (byId("output").getBoundingClientRect().top > innerHeight) byId("output").scrollIntoView();
-  run();
-};
+bindUndo(edits);
+byId("run").onclick = runAndLook;
 byId("stop").onclick = interrupt;
 byId("share").onclick = share;
 byId("download").onclick = download;
 byId("reseed").onclick = () => {
-  draft.set.options.set("seed", String(Math.floor(Math.random() * 100_000)));
-  changed();
+  edit("new seed", () => draft.set.options.set("seed", String(Math.floor(Math.random() * 100_000))));
   settle();
 };
 for (const each of Object.values(views)) byId(`show-${each.name}`).onclick = () => switchTo(each);
@@ -295,7 +342,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !hideRecord()) interrupt();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    run();
+    runAndLook();
   }
 });
 openAddress();

@@ -1,6 +1,6 @@
 // One seed's text at several values of one weight.
 
-import { button, byId, element, onEnter } from "./dom.js";
+import { button, byId, captureChildren, element, onEnter } from "./dom.js";
 import { Lane } from "./lane.js";
 import { NUMBER } from "./tokens.js";
 import { paramOf } from "./weights.js";
@@ -26,13 +26,22 @@ export class StripView {
   }
 
   get settings() {
-    return { weight: String(Math.max(0, choice.selectedIndex)), values: typed.value };
+    return this.#weight ? { weight: String(choice.selectedIndex), values: typed.value } : {};
   }
 
   clear(values) {
+    const [restoreTexts, old] = [captureChildren(byId("strip-texts")), this.settings];
     byId("strip-texts").replaceChildren();
-    typed.value = values?.get("values") ?? "";
-    this.#wanted = Number(values?.get("weight")) || 0;
+    this.#set(Object.fromEntries(values ?? []));
+    return () => {
+      restoreTexts();
+      this.#set(old);
+    };
+  }
+
+  #set({ weight, values = "" }) {
+    typed.value = values;
+    this.#wanted = Number(weight) || 0;
   }
 
   show(draft) {
@@ -80,8 +89,8 @@ export class StripView {
       return new Lane(element("h2", {}, value, button("Use", use, { className: "link", ariaLabel: `Use ${value}` })));
     });
     const root = element("div", { className: "strip" }, ...lanes.map((lane) => lane.root));
-    byId("strip-texts").replaceChildren(root);
-    return { root, lanes, request: { source, strip: { param, values } } };
+    const show = () => byId("strip-texts").replaceChildren(root);
+    return { root, lanes, show, request: { source, strip: { param, values } } };
   }
 }
 

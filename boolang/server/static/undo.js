@@ -1,41 +1,50 @@
-// Undo and redo in the editor. A browser forgets its own when a script, such as a slider's, writes there.
+// Undo and redo, for the program and for the conversation.
 
-import { byId } from "./dom.js";
+export class Undo {
+  #past = [];
+  #future = [];
+  #capture;
+  #cause = null;
 
-const editor = byId("source");
-const [past, future] = [[], []];
-let lastCause = null;
+  /** `capture` returns a function that puts back what there is now. */
+  constructor(capture) {
+    this.#capture = capture;
+  }
 
-const snapshot = () => ({ text: editor.value, selection: [editor.selectionStart, editor.selectionEnd] });
+  /** The cause of the step that `undo` would take back, and that of the one for `redo`. */
+  get causes() {
+    return { undo: this.#past.at(-1)?.cause, redo: this.#future.at(-1)?.cause };
+  }
 
-/** Call this before an edit. Edits in a row with one cause, such as a word or a drag, are one step. */
-export function beforeEdit(cause) {
-  if (!cause || cause !== lastCause) past.push(snapshot());
-  lastCause = cause;
-  future.length = 0;
+  before(cause) {
+    this.#past.push({ cause, restore: this.#capture() });
+    this.#future.length = 0;
+    this.endStep();
+  }
+
+  /** As `before`, but edits in a row with one cause, such as a word or a drag, are one step. */
+  during(cause) {
+    if (cause !== this.#cause) this.before(cause);
+    this.#cause = cause;
+  }
+
+  endStep() {
+    this.#cause = null;
+  }
+
+  undo() {
+    this.#move(this.#past, this.#future);
+  }
+
+  redo() {
+    this.#move(this.#future, this.#past);
+  }
+
+  #move(from, to) {
+    if (!from.length) return;
+    const { cause, restore } = from.pop();
+    to.push({ cause, restore: this.#capture() });
+    this.endStep();
+    restore();
+  }
 }
-
-function restore(event, isRedo) {
-  event.preventDefault();
-  const [from, to] = isRedo ? [future, past] : [past, future];
-  if (!from.length) return;
-  to.push(snapshot());
-  const { text, selection } = from.pop();
-  editor.value = text;
-  editor.setSelectionRange(...selection);
-  lastCause = null;
-  editor.dispatchEvent(new Event("input"));
-}
-
-editor.onbeforeinput = (event) => {
-  if (event.inputType.startsWith("history")) restore(event, event.inputType === "historyRedo"); // from a menu
-  else beforeEdit(event.inputType);
-};
-addEventListener("pointerdown", () => (lastCause = null));
-addEventListener("keydown", (event) => {
-  const key = event.key?.toLowerCase();
-  if (!/^(\S|backspace|delete|process|unidentified)$/.test(key)) lastCause = null;
-  const isOwn = event.target.matches("#source, #weights input, :not(input, textarea)");
-  const isCommand = (event.ctrlKey || event.metaKey) && !event.altKey;
-  if (isOwn && isCommand && (key === "z" || key === "y")) restore(event, key === "y" || event.shiftKey);
-});

@@ -1,12 +1,13 @@
 """A conversation in the playground: what is shown is what is sent and saved, and none is lost."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 import boolang
 
-from .browsing import OWN, expect, in_both, stalling_site, visiting
+from .browsing import OWN, Relay, expect, in_both, stalling_site, visiting
 
 SOURCE = r"\@system {a~b}\@user \(input)!"
 PROGRAM = boolang.compile(SOURCE)
@@ -77,6 +78,91 @@ def test_turns_can_be_retried_edited_and_taken_back(chat, vm):
 
     chat.click("#restart")
     expect(chat.locator("#turns > li")).to_have_count(0)
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def test_whatever_removes_turns_can_be_undone(chat, vm):
+    def expect_undone(step):
+        press(chat, f"Undo {step}")
+        expect(chat.locator(".question")).to_have_text(["one", "two"])
+        expect_reply(chat, vm, first, "two")
+
+    first = send(chat, vm, [], "one")
+    both = send(chat, vm, first, "two")
+
+    press(chat, "New conversation")
+    expect(chat.locator("#turns > li")).to_have_count(0)
+    chat.fill("#message", "typed since")
+    expect_undone("new conversation")
+    expect(chat.locator("#message")).to_have_value("typed since")
+    press(chat, "Redo new conversation")
+    expect(chat.locator("#turns > li")).to_have_count(0)
+    expect_undone("new conversation")
+
+    press(chat, "Take back")
+    expect(chat.locator("#message")).to_have_value("two\n\ntyped since")
+    expect_undone("take back")
+    expect(chat.locator("#message")).to_have_value("typed since")
+
+    press(chat, "Retry")
+    expect_reply(chat, vm, first, "two", retries=1)
+    expect_undone("retry")
+
+    press(chat, "Edit")
+    chat.locator(".editing textarea").fill("too long " * 1000)
+    chat.keyboard.press("Enter")
+    expect(chat.locator("#status")).to_contain_text("too long")
+    expect_undone("edit")
+    assert saved(chat) == both
+
+
+def test_a_double_click_takes_back_one_turn(chat, vm):
+    send(chat, vm, send(chat, vm, [], "one"), "two")
+    take_back = chat.get_by_role("button", name="Take back", exact=True)
+    take_back.dblclick()
+    expect(chat.locator(".question")).to_have_text(["one"])
+    # Where the page scrolls as it shrinks, the second click lands on the turn before.
+    take_back.dispatch_event("click", {"detail": 2})
+    expect(chat.locator(".question")).to_have_text(["one"])
+    press(chat, "Undo take back")
+    expect(chat.locator(".question")).to_have_text(["one", "two"])
+
+
+def test_a_message_waits_for_the_server_and_a_reply_stays_until_the_next_starts(browser, site, vm):
+    with closing(Relay(site)) as relay, visiting(browser, relay) as page:
+        begin(page)
+        relay.cut()
+        page.keyboard.type("one\n")
+        expect(page.locator("#away")).to_be_visible()
+        relay.site = site
+        expect_reply(page, vm, [], "one")
+
+        page.route("**/run", lambda route: route.abort())  # it goes away after the check
+        press(page, "Retry")
+        expect(page.locator("#away")).to_be_visible()
+        expect_reply(page, vm, [], "one")
+        page.unroute("**/run")
+
+        relay.cut()
+        press(page, "Retry")
+        page.click("#stop")
+        expect_reply(page, vm, [], "one")
+        press(page, "Retry")
+        relay.site = site
+        expect_reply(page, vm, [], "one", retries=1)
+
+
+def test_a_setting_that_changes_just_after_send_is_used(chat, vm):
+    expect(chat.locator("#variants")).to_contain_text("…")
+    checks = []
+    chat.route("**/check", lambda route: checks.append(route))  # a slow server
+    chat.keyboard.type("one\n")
+    chat.get_by_label("Seed").fill("1001")
+    chat.unroute("**/check")
+    expect_reply(chat, vm, [], "one", retries=1)  # whose seed that is
 
 
 def test_a_message_with_no_reply_is_sent_and_saved_and_typing_goes_to_the_next(browser, vm):

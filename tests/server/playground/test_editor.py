@@ -207,6 +207,44 @@ def test_undo_takes_back_typing_a_drag_and_an_example(page):
     expect(page.locator("#variants li")).to_have_text(["a", "b"])
 
 
+@in_both
+def test_undo_takes_back_a_field_and_brings_back_all_that_an_example_replaced(page, vm):
+    page.fill("#source", source := r"\(who) {a~b\:\(w)}")
+    page.get_by_role("textbox", name="who").fill("Ann")
+    for name, usual in (("w", "1"), ("Temperature", "0.7")):
+        page.get_by_role("slider", name=name, exact=True).press("End")
+        page.keyboard.press("Control+z")
+        expect(number(page, name)).to_have_value(usual)
+        expect(page.locator("#source")).to_have_value(source)
+    page.keyboard.press("Control+Shift+Z")
+    page.click("#run")
+    expect_texts(page, vm, boolang.compile(source), {"who": "Ann", "w": 1}, temperature=2)
+
+    page.get_by_role("button", name="Or", exact=True).dblclick()
+    expect(number(page, "Temperature")).to_have_value("0.7")
+    page.keyboard.press("Control+z")
+    expect(page.get_by_role("textbox", name="who")).to_have_value("Ann")
+    expect(number(page, "Temperature")).to_have_value("2")
+    expect_texts(page, vm, boolang.compile(source), {"who": "Ann", "w": 1}, temperature=2)
+
+
+def test_a_link_holds_only_what_is_on_the_screen(page):
+    page.fill("#source", source := r"\(secret) \(input) {a~b\:\(w)}")
+    for name in ("secret", "input"):
+        page.get_by_role("textbox", name=name).fill(f"my-{name}")
+    number(page, "w").fill("3")
+    page.fill("#source", source.replace(r"\(secret)", "\\# \\(secret)\n"))
+    page.click("#show-conversation")
+    page.click("#share")
+    page.wait_for_url("**view=conversation")
+    assert "my-" not in page.url and "param.w=3" in page.url
+    with page.expect_download() as download:
+        page.click("#download")
+    assert "my-" not in download.value.path().read_text()
+    page.fill("#source", source)
+    expect(page.get_by_role("textbox", name="secret")).to_have_value("my-secret")
+
+
 def test_a_link_and_a_download_carry_the_program_and_its_settings(
     browser, site, page, vm, tmp_path
 ):

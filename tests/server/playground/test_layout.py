@@ -4,7 +4,7 @@ import pytest
 
 import boolang
 
-from .browsing import OWN, expect, stalling_site, visiting
+from .browsing import OWN, expect, in_both, stalling_site, visiting
 
 PHONE = {"viewport": {"width": 340, "height": 600}, "has_touch": True}
 LONG = "{" + "wide" * 40 + "".join(f"~ and {n} words" for n in range(10)) + "}"
@@ -36,6 +36,35 @@ def test_on_a_phone_stop_and_errors_stay_in_view_and_labels_are_whole(browser):
             "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.textContent)",
         )
         assert not cut_off
+
+
+def test_on_a_phone_run_brings_the_output_into_view_from_anywhere(browser, site):
+    with visiting(browser, site, "#source=a~b", **PHONE) as page:
+        expect(page.locator("#count")).to_have_text("2")
+        peeping = "scrollBy(0, output.getBoundingClientRect().top - innerHeight + 20)"
+        for scroll in (peeping, "scrollTo(0, 0)", "scrollTo(0, 10000)"):
+            page.evaluate(scroll)
+            page.tap("#run")
+            expect(page.locator("#steered .token")).to_have_count(OWN["max_tokens"])
+            expect(page.locator("#stop")).to_be_disabled()
+            expect_in_sight(page.locator("#plain"))
+            expect_in_sight(page.locator("#steered"))
+
+
+@in_both
+def test_a_long_explain_page_marks_the_chosen_token_without_searching_itself(page, site, vm):
+    explanation = vm.explain(boolang.compile("a~b"), max_tokens=60, seed=1)
+    assert ":has(" not in (html := explanation.to_html())  # a rule for each token would be slow
+    page.goto("about:blank")
+    page.set_content(html)
+    expect(page.locator(".sentence:visible")).to_have_count(1)
+    for index in (59, 7):
+        page.locator(".token").nth(index).click()
+        expect(page.locator(".sentence:visible")).to_have_text(explanation.sentences[index])
+        page.mouse.move(0, 0)
+        outlines = "all => all.map(each => getComputedStyle(each).outlineStyle == 'solid')"
+        assert page.eval_on_selector_all(".token", outlines) == [n == index for n in range(60)]
+    page.goto(site.url + "/#source=")  # the tab is cleaned there
 
 
 @pytest.mark.parametrize("view", ["compare", "strip", "conversation"])

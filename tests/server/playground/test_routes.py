@@ -7,6 +7,7 @@ import pytest
 import boolang
 
 from ...models import GPT2, scripted_vm, toy_backend
+from ..chat_models import chat_vm
 from ..serving import letters, serving
 from .calls import joined, run
 
@@ -55,6 +56,18 @@ def test_reasoning_comes_apart_from_the_text():
         events = run(site, source=r"~\[last 99]")
     assert [joined(events, "steered", field) for field in ("reasoning", "text")] == ["hm", "ok"]
     assert joined(events, "steered", "html").count("<label") == 3  # o, k and the end
+
+
+@pytest.mark.parametrize(("family", "length"), [("thinking", "1024"), ("tags", "60")])
+def test_a_chat_with_a_reasoning_model_has_room_for_its_answer(family, length):
+    def shown(**body):
+        fields = site.call("/playground/check", body)[1]["form"]["fields"]
+        return next(field["value"] for field in fields if field["name"] == "max_tokens")
+
+    with serving(chat_vm(family)) as site:
+        assert shown(source="a") == "60"
+        assert shown(source=r"\@user a") == length
+        assert shown(source="a", messages=[{"role": "user", "content": "b"}]) == length
 
 
 def test_what_has_no_effect_or_passes_a_limit_is_named(site):

@@ -84,15 +84,14 @@ def test_a_stream_cut_midway_and_the_server_s_return(browser, vm):
 
         page.fill("#source", "a~b~c")
         page.click("#run")
-        expect(page.locator("#stop")).to_be_disabled()
-        expect(page.locator("#status")).to_be_empty()
+        expect(page.locator("#stop")).to_be_enabled()
         expect(page.locator("#problems")).to_be_empty()
+        expect(page.locator("#steered .token")).to_have_count(3)
 
         site.go()
         relay.site = site
         expect(page.locator("#away")).to_be_hidden()
         expect(page.locator("#count")).to_have_text("3")
-        page.click("#run")
         expect_texts(page, vm, boolang.compile("a~b~c"))
 
 
@@ -129,6 +128,14 @@ def test_a_token_is_chosen_by_keyboard_or_by_click_and_shows_explain_s_sentence(
     for key, index in (("ArrowLeft", 6), ("Home", 0), ("ArrowRight", 1), ("End", -1)):
         page.keyboard.press(key)
         expect(page.locator("#record .sentence")).to_have_text(sentences[index])
+
+
+def test_a_token_of_a_mix_shows_each_variant_s_share(page):
+    page.fill("#source", "{France|Spain|Italy|Japan}")
+    page.click("#run")
+    for name in ("France", "Spain", "Italy", "Japan"):
+        expect(page.locator("#record .sentence")).to_contain_text(f"% from “{name}”")
+        expect(page.locator("#record .steps")).to_contain_text(f"“{name}”, 25% of the mix, gave")
 
 
 def test_the_strip_shows_one_seed_at_several_weights(page, vm):
