@@ -31,6 +31,13 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers again
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BOOLANG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     return boolang.VM(GPT2, device="cpu")

@@ -7,6 +7,8 @@ from ..common.display import listed
 from ..common.errors import OptionError
 from ..common.options import DTYPES
 
+ROUNDED = (torch.int8, torch.int4)  # the precisions in which weights are whole numbers and scales
+
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device, or the best one present for None and "auto"."""
@@ -53,7 +55,7 @@ def parse_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise OptionError(f"dtype must be {listed(DTYPES, 'or')}, not {name!r}")
-    if name == "int8" and device.type != "cpu":
+    if getattr(torch, name) in ROUNDED and device.type != "cpu":
         hint = "add --device cpu, or leave --dtype out for a precision that suits the device"
-        raise OptionError("int8 runs only on the CPU", hint=hint)
+        raise OptionError(f"{name} runs only on the CPU", hint=hint)
     return getattr(torch, name)

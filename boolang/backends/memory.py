@@ -9,8 +9,8 @@ import torch
 
 from ..common.errors import ModelError
 
-SMALLER = (
-    "try --dtype bfloat16 (float16 on a card with no bfloat16, such as a T4), "
+_SMALLER = (
+    "try --dtype int8 or int4 on a CPU, bfloat16 on a card (float16 on one such as a T4), "
     "a quantised .gguf file or a smaller model"
 )
 
@@ -60,7 +60,7 @@ def explained_memory() -> Iterator[None]:
         signs = ("out of memory", "allocate memory", "not enough memory")
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
             raise
-        hint = f"use fewer variants, samples or tokens, or {SMALLER}"
+        hint = f"use fewer variants, samples or tokens, or {_SMALLER}"
         raise ModelError("the model ran out of memory", hint=hint) from error
 
 

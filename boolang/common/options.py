@@ -13,7 +13,7 @@ from .errors import BoolangError, OptionError, did_you_mean
 from .limits import has_too_many_digits
 
 DEFAULT_MODEL = "openai-community/gpt2"
-DTYPES = ("float32", "bfloat16", "float16", "int8")
+DTYPES = ("float32", "bfloat16", "float16", "int8", "int4")
 MAX_SAMPLES = 1_000_000  # of one call, since all of its completions are returned together
 
 

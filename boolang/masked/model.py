@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..backends.devices import choose_device, parse_dtype
+from ..backends.devices import ROUNDED, choose_device, parse_dtype
 from ..bytecode.program import Program
 from ..common.errors import OptionError
 from .reader import MaskReader, cannot_fill
@@ -33,9 +33,9 @@ class MaskedModel:
         name = os.fspath(model)
         place = choose_device(device)
         weights = parse_dtype(dtype, place)
-        if weights is torch.int8 or name.lower().endswith(".gguf"):
+        if weights in ROUNDED or name.lower().endswith(".gguf"):
             hint = "use a Hugging Face model in float32, bfloat16 or float16"
-            raise OptionError("fill, rewrite and senses run neither int8 nor .gguf", hint=hint)
+            raise OptionError("fill, rewrite and senses run no int8, int4 or .gguf", hint=hint)
         loader = _Loader()
         network, tokenizer = load_pretrained(
             name, place, weights, trust_remote_code=trust_remote_code, model_class=loader

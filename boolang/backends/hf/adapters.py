@@ -3,6 +3,8 @@
 import json
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,11 @@ class Adapter(NamedTuple):
     revision: str | None  # of the base
     has_tokenizer: bool
     rewrites_base: bool
+
+    def needs_a_wide_base(self) -> bool:
+        """PEFT keeps LoRA's two matrices in float32, and rounds all else to the base's type."""
+        names = require("peft", "adapters").load_peft_weights(self.name, "cpu")
+        return self.rewrites_base or not all(map(is_lora_weight, names))
 
     def attach(self, model: Any, token_count: int) -> Any:
         """The model, changed in place, in PEFT's wrapper."""
@@ -58,6 +65,10 @@ class Adapter(NamedTuple):
             model.resize_token_embeddings(rows, mean_resizing=False)
 
 
+def is_lora_weight(path: str) -> bool:
+    return ".lora_A." in path or ".lora_B." in path
+
+
 def find_adapter(name: str) -> Adapter | None:
     """None for a whole model, even one that has an adapter beside its own weights."""
     if os.path.isfile(name) or any(any(Path(name).glob(each)) for each in _WHOLE_MODEL_FILES):
@@ -77,11 +88,12 @@ def find_adapter(name: str) -> Adapter | None:
     return Adapter(name, base, settings.get("revision"), has_tokenizer, rewrites_base)
 
 
-def optional_file(name: str, file: str) -> str | None:
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
     """The path of a model's file, fetched if need be, or None if it has no such file."""
     return cached_file(
         name,
         file,
+        revision=revision,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
@@ -97,6 +109,20 @@ def without_wrapper(model: Any) -> Any:
 def _is_per_token(adapter: Any) -> bool:
     is_activated = getattr(adapter, "alora_invocation_tokens", None)
     return adapter.peft_type in _PER_TOKEN_KINDS and not is_activated
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    wrappers: list[Any] = [each for each in model.modules() if _only_calls_its_base(each)]
+    # To turn off one that is merged would take it out of the weights.
+    active = [each for each in wrappers if not (each.disable_adapters or each.merged)]
+    for wrapper in active:
+        wrapper.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for wrapper in active:
+            wrapper.enable_adapters(True)
 
 
 def pinned_modules(model: nn.Module) -> set[nn.Module]:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...common.errors import ModelError
+from ...common.errors import ModelError, OptionError
 from ..base import Backend, Row
-from ..devices import choose_device, parse_dtype
+from ..devices import ROUNDED, choose_device, parse_dtype
 from ..memory import explained_memory, memory_budget
 from ..tokenizer import TransformersTokenizer
-from . import families
+from . import families, native
 from .adapters import without_wrapper
 from .loading import load_pretrained
 from .packing import has_shared_weights, skeleton_copy
@@ -32,7 +32,8 @@ class TransformersBackend(Backend):
     path: str
     """How the model runs: "trie", "padded" or "uncached". See docs/models.md."""
 
-    _loaded_as: tuple[torch.device, bool] | None = None  # its device, and whether it is int8
+    # Its device, and int8 or int4 if it is in either.
+    _loaded_as: tuple[torch.device, torch.dtype | None] | None = None
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class TransformersBackend(Backend):
 
         device, devices = model.device, {parameter.device for parameter in model.parameters()}
         weights = parse_dtype(dtype, device) or model.dtype
+        _check_kernel_for(weights)
         if pack is None:
             pack = device.type == "cpu" or weights is not model.dtype
         is_wide = weights.itemsize >= 4 and not families.is_quantised(model)
@@ -67,7 +69,7 @@ class TransformersBackend(Backend):
         self._runner, self.path = runner, runner.path
         self.shares_prefixes, self.caches_prefixes = self.path == "trie", runner.caches_prefixes
         self.full_precision = is_wide or runner.computes_in_float32
-        budget = memory_budget(devices)
+        budget = memory_budget(devices, getattr(self._model, "_boolang_mapped_bytes", 0))
         self.memory_budget = budget - runner.reserve(int(budget * _SAVED_STATES_SHARE))
 
     @classmethod
@@ -84,20 +86,23 @@ class TransformersBackend(Backend):
         """Load a model, or a PEFT adapter with its base, from the hub or a folder."""
         place = choose_device(device)
         weights = parse_dtype(dtype, place)
-        is_int8 = weights is torch.int8
+        rounded = weights if weights in ROUNDED else None
+        _check_kernel_for(weights)
         beside = [each for each in _beside if isinstance(each, TransformersBackend)]
         model, tokenizer = load_pretrained(
             name,
             place,
-            torch.float32 if is_int8 else weights,
+            weights,
             spread=device == "auto",
             trust_remote_code=trust_remote_code,
-            peers=[each._model for each in beside if each._loaded_as == (place, is_int8)],
+            peers=[each._model for each in beside if each._loaded_as == (place, rounded)],
         )
         model._boolang_owned = not has_shared_weights(model)
-        quantised = weights if is_int8 else None
-        backend = cls(model, tokenizer, pack=True, dtype=quantised, cache_tokens=cache_tokens)
-        backend._loaded_as, backend._model_name = (place, is_int8), os.fspath(name)
+        # Its matrices may still be in the type of their files.
+        is_wide = model._boolang_dtype is torch.float32 and families.can_pack(model)
+        packed = rounded or (torch.float32 if is_wide else None)
+        backend = cls(model, tokenizer, pack=True, dtype=packed, cache_tokens=cache_tokens)
+        backend._loaded_as, backend._model_name = (place, rounded), os.fspath(name)
         return backend
 
     def logits(self, rows: Sequence[Row]) -> Tensor:
@@ -121,6 +126,12 @@ class TransformersBackend(Backend):
     def footprint(self, tokens: int, rows: int) -> int:
         held = tokens * self._runner.token_bytes + rows * self._runner.row_bytes
         return super().footprint(tokens, rows) + held
+
+
+def _check_kernel_for(dtype: torch.dtype | None) -> None:
+    if dtype is torch.int4 and not native.expected_kernel():
+        message = f"int4 runs only on the native kernel, and there is {native.describe()}"
+        raise OptionError(message, hint="use --dtype int8, or a .gguf file")
 
 
 def _check_is_language_model(model: Any) -> None:

@@ -4,31 +4,26 @@ import copy
 import json
 import os
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import CONFIG_NAME, cached_file
 
 from ...common.errors import BoolangError, ModelError, require
+from ..devices import ROUNDED
 from ..memory import explained_memory
 from . import native
 from .adapters import Adapter, find_adapter, optional_file, without_wrapper
-from .families import check_generates
-from .native.models import native_family
+from .checkpoint import Files, find_files, matrices_in
+from .families import can_pack, check_generates
 from .sharing import Provenance, checkpoint_id, share_weights
 from .sizing import check_fits, default_dtype
-
-# In these, no buffer or constant depends on the type that the model was made in.
-_NARROW_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "granite")
-_FILE_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def load_pretrained(
@@ -43,9 +38,9 @@ def load_pretrained(
 ) -> tuple[Any, Any]:
     """A model and its tokenizer. `spread` places it over every CUDA card.
 
-    With no `dtype` it is float32, unless that does not fit on a GPU. A model for the native pass
-    may come in the 16-bit type that it is stored in, since that pass widens it. `model_class` is
-    for a model that writes no text. Weights that `peers` hold already are shared with them.
+    With no `dtype` it is float32, unless that does not fit on a GPU. So it is for int8 and int4.
+    But matrices that the kernel will pack stay mapped from their files, in the files' type.
+    `model_class` is for a model that writes no text. Weights that `peers` hold already are shared.
     """
     settings: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     placement, devices = {}, [device]
@@ -55,11 +50,12 @@ def load_pretrained(
         devices = [torch.device("cuda", card) for card in range(torch.cuda.device_count())]
     with explained_failures(name):
         adapter = None if model_class else find_adapter(name)
+        may_map = not (adapter and adapter.needs_a_wide_base())
     base, revision = (adapter.base, adapter.revision) if adapter else (name, None)
 
     with _as_base_of(adapter), explained_failures(base):
         config = AutoConfig.from_pretrained(base, revision=revision, **settings)
-        loader = model_class or _Generator(base, config, device, trust_remote_code)
+        loader = model_class or _Generator(base, config)
         tokenizer = _tokenizer(
             name if adapter and adapter.has_tokenizer else base, config, settings
         )
@@ -70,46 +66,49 @@ def load_pretrained(
             dtype = next(loaded, None) or default_dtype(
                 name, _outline(loader, config, trust_remote_code), devices
             )
-        dtype = dtype or torch.float32
-        settings |= {"config": config, "revision": revision, **placement}
-        load = partial(loader.from_pretrained, base, **settings)
-        # An adapter's own weights would be rounded to the type of its base.
-        may_be_narrow = (device.type, dtype) == ("cpu", torch.float32) and not (
-            adapter or model_class
-        )
-        narrow = may_be_narrow and _load_narrow(load, base, config)
-        model = narrow or load(dtype=dtype)
+        weights = dtype or torch.float32
+        dtype = torch.float32 if weights in ROUNDED else weights
+        files = None
+        if not (model_class or placement):  # which puts on the CPU or the disk what does not fit
+            outline = _outline(loader, config, trust_remote_code)
+            files = _size_up(base, revision, outline, weights, device, may_map)
+        with matrices_in(files.dtype) if files and files.dtype else nullcontext():
+            settings |= {"config": config, "revision": revision, **placement}
+            model = loader.from_pretrained(base, dtype=dtype, **settings)
     with explained_failures(name):
         provenance = Provenance(model, checkpoint)
         if adapter:
             model = without_wrapper(adapter.attach(model, len(tokenizer)))
+        if files and not can_pack(model):
+            model.float()
         is_shareable = not (adapter and adapter.rewrites_base) and not placement
         model._boolang_sources = provenance.untouched(model) if is_shareable else {}
         model._boolang_checkpoint, model._boolang_dtype = checkpoint, dtype
+        model._boolang_stamp = files and files.stamp
         share_weights(model, [peer for peer in peers if peer._boolang_dtype is dtype])
         return model if placement else model.to(device), tokenizer
 
 
-def _load_narrow(load: Callable[..., Any], name: str, config: Any) -> Any:
-    """The model in the type of its files, still mapped from them, or None if it must be widened."""
-    dtype = getattr(config, "dtype", None)
-    is_plain = not any(hasattr(config, key) for key in ("auto_map", "quantization_config"))
-    if not (config.model_type in _NARROW_FAMILIES and dtype in _FILE_TYPES and is_plain):
+def _size_up(
+    name: str,
+    revision: str | None,
+    outline: Any,
+    weights: torch.dtype,
+    device: torch.device,
+    may_map: bool,
+) -> Files | None:
+    """Refuses a model that will not fit. Returns its files, if the kernel will pack from those."""
+    is_plain = can_pack(outline) and not getattr(outline.config, "quantization_config", None)
+    may_map = may_map and is_plain and device.type == "cpu" and bool(native.kernel())
+    # Before the download, the files' type can only be assumed. Few are wider than this.
+    check_fits(name, outline, weights, device, torch.bfloat16 if may_map else None)
+    if not may_map or weights not in (torch.float32, *ROUNDED):
         return None
-    if not native.kernel():
-        return None
-    model = load(dtype=dtype)
-    # A fine-tune's config often names the type of its base, and then this load has rounded it.
-    return model if native_family(model) and _file_types(name) == {_FILE_TYPES[dtype]} else None
-
-
-def _file_types(name: str) -> set[str]:
-    folder = Path(cached_file(name, CONFIG_NAME, local_files_only=True)).parent
-    types = set()
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return types
+    files = find_files(name, revision)
+    stored = files.dtype if files else None
+    if stored is not torch.bfloat16:
+        check_fits(name, outline, weights, device, stored)
+    return files
 
 
 def _tokenizer(name: str, config: Any, settings: dict[str, Any]) -> Any:
@@ -140,11 +139,10 @@ def _as_base_of(adapter: Adapter | None) -> Iterator[None]:
 class _Generator:
     """Loads a model that writes text, and refuses one that would load but write noise."""
 
-    def __init__(self, name: str, config: Any, device: torch.device, trusts_code: bool) -> None:
+    def __init__(self, name: str, config: Any) -> None:
         check_generates(config, name)
         kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-        self._class, self._device = getattr(transformers, kind), device
-        self._trusts_code = trusts_code
+        self._class = getattr(transformers, kind)
         self._is_remote = kind in (getattr(config, "auto_map", None) or ())
         if not (self._is_remote or config.is_encoder_decoder or self._knows(config)):
             self._class = transformers.AutoModelForImageTextToText  # it can run on text alone
@@ -157,8 +155,6 @@ class _Generator:
     def from_pretrained(self, name: str, *, config: Any, dtype: torch.dtype, **more: Any) -> Any:
         if config.model_type == "xlnet":  # its forward pass fails in any other type
             dtype = torch.float32
-        if "device_map" not in more:  # which puts on the CPU or the disk whatever does not fit
-            check_fits(name, _outline(self, config, self._trusts_code), dtype, self._device)
         model, report = self._class.from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **more
         )

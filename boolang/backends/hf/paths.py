@@ -18,6 +18,7 @@ from ..memory import explained_memory
 from ..tokenizer import Tokenizer
 from . import families, native
 from .long_rope import LongRopeRunner
+from .native import calibration
 from .native.models import Family, may_shift_logits, native_family
 from .native.runner import NativeRunner
 from .packing import drop_modules, pack_for_kernel, pack_modules, shift_output_layer
@@ -52,16 +53,19 @@ def choose_runner(
     """
     family = model.config.model_type
     limit = DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
+    calibrate = partial(_calibrate, model, framing, tokenizer)
 
     # 1. A whole pass in the native kernel.
     if pack and (layout := native_family(model)):
         if model.device.type == "cpu" and (kernel := native.expected_kernel()):
-            return _native_runner(kernel, model, layout, weights, limit)
+            drop_modules(model, layout.unused)
+            pack_for_kernel(kernel, model, weights, True, calibrate, whole=True)
+            return _native_runner(kernel, model, layout, limit)
         if weights is not torch.float32 and may_shift_logits(model):
             shift_output_layer(model, weights)
 
     # 2. The model's own modules, on the path that the test suite has proven for its family.
-    pack_modules(model, weights, pack)
+    pack_modules(model, weights, pack, calibrate)
     if family in families.UNCACHED_FAMILIES and families.is_stock(model):
         return UncachedRunner(model, framing, is_causal=family == "openai-gpt")
     tokens = tokenizer.encode(_PROBE_TEXT) or [0]
@@ -86,12 +90,16 @@ def choose_runner(
     return at_once if is_causal else plain
 
 
-def _native_runner(
-    kernel: native.Kernel, model: Any, family: Family, weights: torch.dtype, cache_tokens: int
-) -> Runner:
-    drop_modules(model, family.unused)
-    pack_for_kernel(kernel, model, weights, whole=True)
-    build = partial(NativeRunner, kernel, model.float(), family, cache_tokens)
+def _calibrate(model: Any, framing: Framing, tokenizer: Tokenizer) -> None:
+    """A plain pass, in which each int4 matrix sees its inputs. The probe explains a failure."""
+    length = families.context_length(model.config.get_text_config())
+    tokens = (*tokenizer.start_ids, *tokenizer.encode(calibration.TEXT))
+    row = Row(tokens[: length and length - framing.added_tokens], [])
+    _attempt(lambda: UncachedRunner(model, framing).last_logits([row], [1]))
+
+
+def _native_runner(kernel: native.Kernel, model: Any, family: Family, cache_tokens: int) -> Runner:
+    build = partial(NativeRunner, kernel, model, family, cache_tokens)
     if length := families.short_rope_length(model.config.get_text_config()):
         return LongRopeRunner(model, length, build(length), build(length + 1))
     return build()

@@ -1,7 +1,8 @@
 """Models of one checkpoint, such as a base and its adapters, hold its weights once.
 
 A model that boolang loaded notes where each of its parameters came from, in `_boolang_sources`,
-and its checkpoint and precision in `_boolang_checkpoint` and `_boolang_dtype`.
+and its checkpoint and precision in `_boolang_checkpoint` and `_boolang_dtype`. `_boolang_stamp`
+stands for its files as they were then.
 One that has taken weights from another is marked `_boolang_shared`, and must not change them.
 """
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import boolang
 from boolang import ModelError, compile
+from boolang.backends.hf import native
 from boolang.backends.hf.layers import PackedLayer
 
 from ...models import EOS, byte_tokenizer, tiny_model, uncached_logprobs
@@ -136,11 +137,26 @@ def test_so_it_does_on_gpt2_whose_weights_are_transposed(tiny, tmp_path, setting
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 @pytest.mark.parametrize("kind", ["biases", "trainable tokens", "DoRA"])
 def test_an_adapter_runs_beside_a_narrow_base(base, tmp_path, kind, dtype, cpu_code):
+    torch.manual_seed(0)
     adapted = train(base, tmp_path, KINDS[kind]())
     vm = boolang.VM(base, device="cpu", dtype=dtype, models={"tuned": tmp_path})
     got = vm.logprobs(compile("\\[model tuned]some text"))
-    rounding = 0.25 if dtype == "int8" else 0.2  # int8 rounds the tied embedding too
-    assert_close(got, uncached_logprobs(adapted, TEXT), atol=rounding, rtol=0)
+    expected = uncached_logprobs(adapted, TEXT)
+    assert (got - expected).std() < 0.15 * (uncached_logprobs(stock(base), TEXT) - expected).std()
+
+
+def test_lora_on_int4_is_pefts_on_the_rounded_weights_and_on_those_stored(base, tmp_path):
+    if not native.kernel():
+        pytest.skip(native.describe())
+    adapted = train(base, tmp_path, lora())
+    first, second = (boolang.VM(tmp_path, device="cpu", dtype="int4") for _ in range(2))
+    assert second.backend._model._boolang_mapped_bytes
+    for name, layer in first.backend._model.named_modules():
+        if isinstance(layer, PackedLayer):
+            theirs = adapted.get_base_model().get_submodule(name)
+            theirs.weight = torch.nn.Parameter(layer.unpack())
+    assert_runs_as(first, adapted)
+    assert_runs_as(second, adapted)
 
 
 @pytest.mark.filterwarnings("ignore")

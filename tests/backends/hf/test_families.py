@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import boolang
 from boolang import Row, TransformersBackend, compile
-from boolang.backends.hf import families
+from boolang.backends.hf import families, native
 from boolang.testing import check_backend
 
 from ...models import EOS, VOCABULARY, byte_tokenizer
@@ -37,6 +37,19 @@ def test_a_family_equals_separate_passes(name, cpu_codes):
         check_backend(backend, reference)
         if "dynamic" not in name:  # whose context is too short
             check_long_rows(backend, model)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3 LongRoPE", "mixtral", "ctrl", "mamba", "t5"])
+def test_a_16_bit_checkpoint_is_computed_as_in_float32(name, tmp_path):
+    model = build(name)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    backend = TransformersBackend.from_pretrained(str(tmp_path), device="cpu")
+    check_against_passes(backend, model.float(), 2e-4, steps=2)
+    if native.kernel() and "3" in name:
+        assert backend._runner.computes_in_float32  # as only the native pass says
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "qwen2", "gpt_neo", "t5"])

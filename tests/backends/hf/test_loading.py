@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 import boolang
 from boolang import ModelError, TransformersBackend, compile
-from boolang.backends.hf import loading, sizing
+from boolang.backends.hf import loading, native, sizing
 from boolang.testing import check_backend
 
 from ...models import EOS, byte_tokenizer, tiny_model, toy_logits, uncached_logprobs
@@ -101,10 +102,46 @@ def test_a_gated_model(monkeypatch):
 
 def test_a_model_too_large_for_memory_is_refused_before_it_loads(folder):
     change_config(folder, n_embd=1 << 18)
-    refused(folder, "GiB", "bfloat16")
+    refused(folder, "GiB", "no precision fits")
 
 
-def test_so_is_one_that_names_code_of_its_own(folder):
+@pytest.mark.parametrize(
+    "family, gib, asked, hint",
+    [
+        ("llama", 12, None, "add --dtype int8, which needs 9.0"),
+        ("llama", 7, "int8", "add --dtype int4, which needs 5.9"),
+        ("stablelm", 7, None, "add --dtype int4, which needs 6.8"),  # its embedding is float32
+        ("llama", 12, "bfloat16", "add --dtype int8"),
+    ],
+)
+def test_the_refusal_names_the_precision_that_fits(tmp_path, monkeypatch, family, gib, asked, hint):
+    if not native.kernel() or sys.platform == "win32":
+        pytest.skip("needs the kernel, and mapped checkpoints")
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}  # of 8B
+    sizes |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    transformers.AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(sizing, "free_bytes", lambda *_, **__: gib << 30)
+    refused(tmp_path, hint, dtype=asked)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "stablelm"])
+@pytest.mark.parametrize("dtype", [None, torch.int8, torch.int4])
+def test_matrices_stay_in_their_files_until_they_are_packed(tmp_path, family, dtype):
+    if not native.kernel() or sys.platform != "linux":
+        pytest.skip("needs the kernel, and /proc")
+    tiny_model(family).bfloat16().save_pretrained(tmp_path, max_shard_size=30_000)
+    byte_tokenizer().save_pretrained(tmp_path)
+    change_config(tmp_path, dtype="float32")
+    model, _ = loading.load_pretrained(str(tmp_path), torch.device("cpu"), dtype)
+    maps = [each for each in Path("/proc/self/maps").read_text().splitlines() if ".safet" in each]
+    spans = [range(*(int(end, 16) for end in each.split()[0].split("-"))) for each in maps]
+    for tensor in *model.parameters(), *model.buffers():
+        assert any(tensor.data_ptr() in span for span in spans) == (tensor.ndim == 2)
+        assert tensor.dtype is (torch.bfloat16 if tensor.ndim == 2 else torch.float32)
+
+
+def test_a_large_model_that_names_code_of_its_own_is_refused(folder):
     change_config(folder, n_embd=1 << 18, auto_map={"AutoModelForCausalLM": "own.Model"})
     refused(folder, "GiB")
 

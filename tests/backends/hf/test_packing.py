@@ -18,10 +18,10 @@ def check(backend, model, tolerance=1e-4):
     check_against_passes(backend, model, tolerance, steps=2)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen2", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma2", "stablelm"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_narrow_checkpoint_is_held_once_and_computed_in_float32(family, dtype, tmp_path):
-    model = tiny_model(family, tie_word_embeddings=True, hidden_size=64)
+    model = tiny_model(family, tie_word_embeddings=True, hidden_size=96, head_dim=24)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.save_pretrained(tmp_path)

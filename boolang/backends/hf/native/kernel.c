@@ -9,6 +9,7 @@
 #include "threads.h"
 #include "rounding.h"
 #include "tiles.h"
+#include "nibbles.h"
 #include "amx.h"
 #include "products.h"
 #include "packing.h"
@@ -200,7 +201,7 @@ static void project(const Work *w, Worker *worker, const Layer *layer, i64 rows)
     Inputs in;
     float *y = w->qkv;
     for (const Matrix *m = layer->qkv; m < layer->qkv + 3 && m->outputs; y += m++->outputs) {
-        if (m == layer->qkv || m->type != m[-1].type)
+        if (m == layer->qkv || !take_same_inputs(m, m - 1))
             in = prepare(w, worker, m, &layer->attention_norm, w->x, rows);
         multiply(worker, m, &in, y, w->projected, STORED);
     }
@@ -227,7 +228,7 @@ static void run_mlp(const Work *w, Worker *worker, const Layer *layer, i64 rows)
     Inputs in = prepare(w, worker, first, &layer->mlp_norm, w->x, rows);
     multiply(worker, first, &in, w->inner, up->outputs, (Ending){STORE, layer->activation, 1});
     if (first != up) {
-        if (up->type != first->type) in = prepare(w, worker, up, &layer->mlp_norm, w->x, rows);
+        if (!take_same_inputs(up, first)) in = prepare(w, worker, up, &layer->mlp_norm, w->x, rows);
         synchronise(worker);
         multiply(worker, up, &in, w->inner, up->outputs, (Ending){MULTIPLY, IDENTITY, 1});
     }

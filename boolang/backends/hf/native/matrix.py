@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,20 @@ import torch
 from torch import Tensor
 
 from . import Kernel
+from .calibration import balance
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the kernel's order
+# In the kernel's order
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4)
 _PANEL, _BLOCK, _INPUT_MULTIPLE = 32, 512, 64
 _TORCH_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+_SCALE_WORDS = {torch.int8: 1, torch.int4: 3}  # of an output in a block
 _SLAB_BYTES = 64 << 20
 _PIECE_WEIGHTS = 1 << 20  # converted at a time, so that no whole copy is ever made
 
 
 class MatrixStruct(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_void_p) for name in ("weights", "scales", "shift", "bias")),
+        *((name, ctypes.c_void_p) for name in ("weights", "scales", "shift", "balance", "bias")),
         *((name, ctypes.c_int64) for name in ("inputs", "outputs", "type")),
     ]
 
@@ -59,17 +62,25 @@ def _parallel_for() -> ctypes.c_void_p:
 class Arena:
     """Memory cut from large NumPy arrays, which get huge pages where a small matrix would not."""
 
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, stored: Tensor | None = None) -> None:
+        """With `stored`, the bytes of an earlier arena's `parts`, it hands those out again."""
+        self.is_filled = stored is not None
+        self.parts: list[Tensor] = []
+        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu") if stored is None else stored
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize
         room = size + -size % 64
         if room > len(self._rest):
+            if self.is_filled:
+                raise ValueError("the stored weights are fewer than the model's")
             slab = np.empty(max(room + 64, _SLAB_BYTES), dtype=np.uint8)
             self._rest = torch.from_numpy(slab[-slab.ctypes.data % 64 :])
-        taken, self._rest = self._rest[:size], self._rest[room:]
-        return taken.view(dtype)
+        self.parts.append(self._rest[:room])
+        self._rest = self._rest[room:]
+        if not self.is_filled:  # so that no stray memory is ever stored
+            self.parts[-1][size:] = 0
+        return self.parts[-1][:size].view(dtype)
 
 
 def floats(tensor: Tensor, *shape: int) -> Tensor:
@@ -91,10 +102,11 @@ def narrowest_exact_type(weight: Tensor) -> torch.dtype:
 
 
 class Matrix:
-    """A weight of [outputs, inputs], copied into `dtype`. Products leave `shift` out of each row.
+    """A weight of [outputs, inputs], copied into `dtype`, unless the arena holds it already.
 
-    With `consumes`, Linux takes the source's pages back as they are read, so the weights are never
-    in memory twice. Nothing may read the source afterwards.
+    `is_shifted` takes the mean row off every row, and products leave that out. With `consumes`,
+    Linux takes the source's pages back as they are read, so the weights are never in memory twice.
+    Nothing may read the source afterwards. In int4 the copy waits for `convert` or the first use.
     """
 
     def __init__(
@@ -103,27 +115,47 @@ class Matrix:
         weight: Tensor,
         dtype: torch.dtype,
         arena: Arena,
-        shift: Tensor | None = None,
+        is_shifted: bool = False,
         consumes: bool = False,
     ) -> None:
-        self.kernel, (self.outputs, self.inputs) = kernel, weight.shape
+        self.kernel, self.dtype, (self.outputs, self.inputs) = kernel, dtype, weight.shape
         outputs = self.outputs + -self.outputs % _PANEL
-        self.panels = arena.take(outputs * (self.inputs + -self.inputs % _INPUT_MULTIPLE), dtype)
-        self.scales = None
-        if dtype is torch.int8:
-            self.scales = arena.take(outputs * -(-self.inputs // _BLOCK), torch.float32)
-        self.shift = None if shift is None else floats(shift, self.inputs)
-        struct = ctypes.pointer(self.struct())
+        count = outputs * (self.inputs + -self.inputs % _INPUT_MULTIPLE)
+        is_int4 = dtype is torch.int4
+        self.panels = arena.take(count // 2, torch.uint8) if is_int4 else arena.take(count, dtype)
+        scales = outputs * -(-self.inputs // _BLOCK) * _SCALE_WORDS.get(dtype, 0)
+        self.scales = arena.take(scales, torch.float32) if scales else None
+        self.shift = arena.take(self.inputs, torch.float32) if is_shifted else None
+        self.balance = arena.take(self.inputs, torch.float32) if is_int4 else None
+        self._source = None if arena.is_filled else (weight, consumes)
+        if not is_int4:
+            self.convert()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._source is not None
+
+    def convert(self, inputs: Tensor | None = None) -> None:
+        """Make the copy, if it is not made yet. In int4, it suits inputs like these."""
+        if self._source:
+            self._fill(*self._source, inputs)
+            self._source = None
+
+    def _fill(self, weight: Tensor, consumes: bool, inputs: Tensor | None) -> None:
         step = max(1, _PIECE_WEIGHTS // (self.inputs * _PANEL)) * _PANEL
+        if self.shift is not None:
+            self.shift[:] = sum(piece.sum(0) for piece in _widened(weight, step)) / self.outputs
+        if self.balance is not None:
+            squares = (piece.square().sum(0) for piece in _widened(weight, step))
+            self.balance[:] = balance(torch.stack(list(squares)).sum(0), inputs)
+        struct = ctypes.pointer(self._struct(None))
         for start in range(0, self.outputs, step):
-            piece = weight[start : start + step]
-            piece = piece if shift is None else piece - shift
-            if dtype is torch.int8:
-                piece = piece.to("cpu", torch.float32).contiguous()
-            else:
-                piece = piece.to("cpu", dtype)
+            piece = weight[start : start + step].cpu()
+            piece = piece if self.shift is None else piece - self.shift
+            piece = piece if self.balance is None else piece / self.balance
+            piece = piece.to(self.dtype) if self.scales is None else piece.float().contiguous()
             source = _Source(struct, piece.data_ptr(), start, len(piece), *piece.stride())
-            call_in_parallel(kernel.library.boolang_pack, ctypes.byref(source))
+            call_in_parallel(self.kernel.library.boolang_pack, ctypes.byref(source))
             if consumes and weight.is_contiguous():
                 _give_back(weight[: start + step])
         if consumes and weight.t().is_contiguous():
@@ -133,7 +165,9 @@ class Matrix:
         """The first half of the outputs and the second, in the same memory if panels allow."""
         if self.outputs % (2 * _PANEL):
             weights = self.rows(torch.arange(self.outputs)).chunk(2)
-            return [Matrix(self.kernel, half, self.panels.dtype, Arena()) for half in weights]
+            dtype = self.dtype if self.scales is None else torch.float32  # not rounded again
+            return [Matrix(self.kernel, half, dtype, Arena()) for half in weights]
+        self.convert()
         halves = [copy.copy(self), copy.copy(self)]
         for index, half in enumerate(halves):
             half.outputs, half.panels = self.outputs // 2, self.panels.chunk(2)[index]
@@ -147,15 +181,20 @@ class Matrix:
             or not bias.is_contiguous()
         ):
             raise ValueError(f"the bias must be {self.outputs} contiguous floats on the CPU")
-        arrays = (self.panels, self.scales, self.shift, bias)
+        self.convert()
+        return self._struct(bias)
+
+    def _struct(self, bias: Tensor | None) -> MatrixStruct:
+        arrays = (self.panels, self.scales, self.shift, self.balance, bias)
         pointers = (array if array is None else array.data_ptr() for array in arrays)
-        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.panels.dtype))
+        return MatrixStruct(*pointers, self.inputs, self.outputs, _TYPES.index(self.dtype))
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """[..., inputs] to [..., outputs], in float32."""
         if x.shape[-1:] != (self.inputs,) or not x.is_cpu:
             raise ValueError(f"expected [..., {self.inputs}] on the CPU, not {list(x.shape)}")
         x = x.float().contiguous()
+        self.convert(x)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         matrix, rows = ctypes.byref(self.struct(bias)), x.numel() // self.inputs
         call_in_parallel(
@@ -172,6 +211,10 @@ class Matrix:
         add_rows = self.kernel.library.boolang_add_rows
         add_rows(ctypes.byref(self.struct()), outputs.data_ptr(), outputs.numel(), y.data_ptr())
         return y
+
+
+def _widened(weight: Tensor, rows: int) -> Iterator[Tensor]:
+    return (piece.to("cpu", torch.float32).contiguous() for piece in weight.split(rows))
 
 
 def _give_back(dense: Tensor) -> None:

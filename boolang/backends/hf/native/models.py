@@ -133,7 +133,8 @@ def native_family(model: Any) -> Family | None:
     family = FAMILIES.get(type(model).__name__)
     if not family or not families.is_proven(model, families.TRIE_FAMILIES):
         return None
-    if not all(map(_is_stock, model.modules())) or getattr(model, "is_quantized", False):
+    used = (module for path, module in model.named_modules() if not path.startswith(family.unused))
+    if not all(map(_is_stock, used)) or getattr(model, "is_quantized", False):
         return None
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return None

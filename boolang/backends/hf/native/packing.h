@@ -1,7 +1,7 @@
 /* Putting weights into panels, and reading them out again. */
 
-/* Some whole panels' weights, or the last of them. For int8 they are float32, with no gaps in a
- * row. Otherwise they are in the matrix's type. */
+/* Some whole panels' weights, or the last of them. For int8 and int4 they are float32, with no
+ * gaps in a row. Otherwise they are in the matrix's type. */
 typedef struct {
     const Matrix *matrix;
     const char *weights;
@@ -35,21 +35,31 @@ static void round_panel(const Source *s, i64 panel, const float *rows, i64 count
     const Matrix *m = s->matrix;
     for (i64 k = 0; k < m->inputs; k += BLOCK) {
         _Alignas(64) int8_t levels[PANEL][BLOCK];
-        _Alignas(64) float block[BLOCK];
+        _Alignas(64) float blocks[LANES][BLOCK];
         const i64 size = padded(MIN(BLOCK, m->inputs - k));
+        char *weights = weights_at(m, panel, k);
+        float *scales = scales_at(m, panel, k);
         for (i64 column = 0; column < PANEL; column++) { /* spare columns repeat the last */
+            float *block = blocks[column % LANES];
             copy_block(rows + MIN(column, count - 1) * s->output_stride, m->inputs, k, block);
             rotate(block, size);
-            scales_at(m, panel, k)[column] = round_block(block, size, levels[column]).scale;
+            if (m->type == INT8) {
+                Rounding rounding;
+                round_block(block, size, levels[column], &rounding);
+                scales[column] = rounding.scale;
+            } else if (column % LANES == LANES - 1) {
+                const i64 first = column + 1 - LANES;
+                round_to_nibbles(blocks, size, weights + 4 * first, scales + first);
+            }
         }
-        copy_groups(weights_at(m, panel, k), (const char *)levels, BLOCK, size / 4);
+        if (m->type == INT8) copy_groups(weights, (const char *)levels, BLOCK, size / 4);
     }
 }
 
 static void pack(Worker *worker, const void *source) {
     const Source *s = source;
     const Matrix *m = s->matrix;
-    const i64 row_bytes = s->output_stride * weight_bytes(m->type == INT8 ? FLOAT32 : m->type);
+    const i64 row_bytes = s->output_stride * weight_bytes(m->scales ? FLOAT32 : m->type);
     const int is_regular =
         s->input_stride == 1 && m->inputs == padded(m->inputs) && m->type != FLOAT16;
     FOR_PIECES(piece, worker, CEIL_DIV(s->outputs, PANEL)) {
@@ -57,7 +67,7 @@ static void pack(Worker *worker, const void *source) {
         const i64 count = MIN(PANEL, s->outputs - piece * PANEL);
         const char *rows = s->weights + piece * PANEL * row_bytes;
         char *to = weights_at(m, panel, 0);
-        if (m->type == INT8) round_panel(s, panel, (const float *)rows, count);
+        if (m->scales) round_panel(s, panel, (const float *)rows, count);
         else if (is_regular && count == PANEL)
             copy_groups(to, rows, row_bytes, m->inputs / group_of(m->type));
         else if (m->type == FLOAT32) copy_singly(s, to, rows, count, FLOAT32);
@@ -73,10 +83,16 @@ static void add_row(const Matrix *m, i64 output, float *y) {
         const i64 count = MIN(BLOCK, m->inputs - first);
         const float scale = m->scales ? scales_at(m, panel, first)[column] : 1;
         const char *weights = weights_at(m, panel, first);
+        _Alignas(64) char unpacked[PANEL * BLOCK];
+        if (m->type == INT4) {
+            unpack_nibbles(weights, scales_at(m, panel, first), 0, padded(count), unpacked);
+            weights = unpacked;
+        }
         float block[BLOCK];
         for (i64 k = 0; k < padded(count); k++)
-            block[k] = widen(weights, k, column / LANES, m->type)[column % LANES];
-        if (m->type == INT8) rotate_back(block, padded(count));
+            block[k] = widen(weights, k, column / LANES, MIN(m->type, INT8))[column % LANES];
+        if (m->scales) rotate_back(block, padded(count));
+        for (i64 k = 0; m->balance && k < count; k++) block[k] *= m->balance[first + k];
         for (i64 k = 0; k < count; k++) y[first + k] += block[k] * scale;
         for (i64 k = first; m->shift && k < first + count; k++) y[k] += m->shift[k];
     }

@@ -6,8 +6,9 @@
 
 typedef struct {
     char *weights;             /* [panels, padded inputs / group, PANEL, group] */
-    float *scales;             /* for int8: [panels, blocks, PANEL] */
+    float *scales;             /* for int8: [panels, blocks, PANEL]. int4's hold its steps too. */
     const float *shift;        /* [inputs] that were taken off each output's weights, or null */
+    const float *balance;      /* [inputs] that they were divided by, or null */
     const float *bias;         /* [outputs], or null */
     i64 inputs, outputs, type; /* with no outputs, there is no such matrix */
 } Matrix;
@@ -41,9 +42,13 @@ static i64 input_type(const Matrix *m, int may_round) {
     if (m->type == BFLOAT16) return BFLOAT16;
 #endif
 #ifdef DOT_OFFSET
-    if (m->type == INT8 && may_round) return INT8;
+    if (m->scales && may_round) return INT8;
 #endif
     return FLOAT32;
+}
+
+static int take_same_inputs(const Matrix *a, const Matrix *b) {
+    return a->type == b->type && a->balance == b->balance;
 }
 
 /* Room for the slices, in any type. */
@@ -72,24 +77,29 @@ static void set_row(const Inputs *in, i64 row, const float *x, const Matrix *m) 
     for (i64 first = 0; first < m->inputs; first += BLOCK) {
         _Alignas(64) float block[BLOCK];
         const i64 size = copy_block(x, m->inputs, first, block);
-        if (m->type == INT8) rotate(block, size);
+        for (i64 k = 0; m->balance && k < MIN(BLOCK, m->inputs - first); k++)
+            block[k] *= m->balance[first + k];
+        if (m->scales) rotate(block, size);
         for (i64 k = 0; k < size; k += terms)
             for (i64 part = 0, count = MIN(terms, size - k); part < parts; part++) {
                 const i64 at = ((first + k) / terms * parts + part) * in->rows + row;
                 void *slice = in->slices + at * SLICE;
-                if (in->type == INT8) in->roundings[at] = round_block(block, size, slice);
+                if (in->type == INT8) round_block(block, size, slice, in->roundings + at);
                 else if (in->type == BFLOAT16) split_off(block + k, count, slice);
                 else memcpy(slice, block + k, count * sizeof *block);
+                if (in->type == INT8 && m->type == INT4) find_starts(slice, size, in->roundings + at);
             }
     }
 }
 
 INLINE char *weights_at(const Matrix *m, i64 panel, i64 k) {
-    return m->weights + (panel * padded(m->inputs) + k) * PANEL * weight_bytes(m->type);
+    return m->weights + bytes_of((panel * padded(m->inputs) + k) * PANEL, m->type);
 }
 
+INLINE i64 block_scales(const Matrix *m) { return PANEL * (m->type == INT4 ? 1 + STEP_WORDS : 1); }
+
 INLINE float *scales_at(const Matrix *m, i64 panel, i64 k) {
-    return m->scales + (panel * CEIL_DIV(m->inputs, BLOCK) + k / BLOCK) * PANEL;
+    return m->scales + (panel * CEIL_DIV(m->inputs, BLOCK) + k / BLOCK) * block_scales(m);
 }
 
 /* What a thread takes at a time. */
@@ -99,47 +109,67 @@ typedef struct {
 
 typedef vec Sums[BLOCK_ROWS][PANEL / LANES];
 
-/* Integer sums are the same bits either way. bfloat16 ones are not, so they have no choice. */
-static int uses_amx(i64 type, i64 rows) {
-    return AMX_ROWS > 1 && (type == BFLOAT16 || (type == INT8 && rows > FEW_ROWS));
+/* How a piece is summed. Integer sums are the same bits every way. Others have no choice. */
+typedef struct {
+    enum { FLOAT_TILES, INTEGER_TILES, NIBBLE_TILES, AMX_TILES } kind;
+    i64 rows, type; /* the most that a tile takes; of the weights as it reads them */
+} Tiling;
+
+static Tiling choose_tiling(const Matrix *m, i64 input_type, i64 rows) {
+    const i64 type = m->type == INT4 ? INT8 : m->type;
+    if (AMX_ROWS > 1 && (input_type == BFLOAT16 || (input_type == INT8 && rows > FEW_ROWS)))
+        return (Tiling){AMX_TILES, AMX_ROWS, type};
+#ifdef DOT_OFFSET
+    if (input_type == INT8 && m->type == INT4 && rows < UNPACKING_ROWS)
+        return (Tiling){NIBBLE_TILES, NIBBLE_ROWS, INT4};
+    if (input_type == INT8) return (Tiling){INTEGER_TILES, INTEGER_ROWS, INT8};
+#endif
+    return (Tiling){FLOAT_TILES, TILE_ROWS, type};
 }
 
-static void run_tile(const Tile *tile, const Matrix *m, i64 type, int is_amx) {
+INLINE void run_tile(const Tile *tile, Tiling tiling) {
 #ifdef __AMX_TILE__
-    if (is_amx) return amx_tile(tile, type);
+    if (tiling.kind == AMX_TILES) return amx_tile(tile, tiling.type);
 #endif
 #ifdef DOT_OFFSET
-    if (type == INT8) return integer_tile(tile);
+    if (tiling.kind == NIBBLE_TILES) return nibble_tile(tile);
+    if (tiling.kind == INTEGER_TILES) return integer_tile(tile);
 #endif
-    float_tile(tile, m->type);
+    float_tile(tile, tiling.type);
 }
 
 static void sum_piece(const Matrix *m, const Inputs *in, Piece piece, Sums *sums) {
-    const int is_amx = uses_amx(in->type, piece.rows);
-    i64 most = TILE_ROWS;
-#ifdef DOT_OFFSET
-    if (in->type == INT8) most = INTEGER_ROWS;
-#endif
+    const Tiling tiling = choose_tiling(m, in->type, piece.rows);
+    const int is_amx = tiling.kind == AMX_TILES;
 #ifdef __AMX_TILE__
     if (is_amx) configure_amx(piece.rows);
 #endif
-    const i64 tiles = CEIL_DIV(piece.rows, is_amx ? AMX_ROWS : most), size = weight_bytes(m->type);
+    const i64 tiles = CEIL_DIV(piece.rows, tiling.rows);
     const i64 terms = SLICE / weight_bytes(in->type), inputs = padded(m->inputs);
     const i64 widest = is_amx ? PANEL : LANES * tile_vectors(piece.rows);
+    _Alignas(64) char unpacked[PANEL * BLOCK];
     for (i64 p = 0; p < piece.panels; p++)
         memset(sums[p], 0, (is_amx ? ROUND_UP(piece.rows, 16) : piece.rows) * sizeof **sums);
     /* The tiles that share some weights each fetch a part of the next, so memory never rests. */
-    Tile tile = {.part_bytes = in->rows * SLICE, .pace = CEIL_DIV(widest * size, tiles),
+    Tile tile = {.part_bytes = in->rows * SLICE, .pace = CEIL_DIV(bytes_of(widest, m->type), tiles),
                  .is_alone = tiles == 1 && widest == PANEL};
     for (i64 k = 0; k < inputs; k += terms)
         for (i64 p = 0, panel = piece.panel; p < piece.panels; p++, panel++) {
             const i64 slice = k / terms * parts_of(in->type) * in->rows + piece.row;
-            const char *weights = weights_at(m, panel, k), *next = weights_at(m, panel + 1, k);
-            if (p + 1 == piece.panels)
-                next = k + terms < inputs ? weights_at(m, piece.panel, k + terms)
-                                          : weights_at(m, panel + 1, 0);
+            i64 next_panel = panel + 1, next_k = k;
+            if (p + 1 == piece.panels && k + terms < inputs) next_panel = piece.panel, next_k += terms;
+            else if (p + 1 == piece.panels) next_k = 0;
+            const char *weights = weights_at(m, panel, k);
+            const float *scales = m->scales ? scales_at(m, panel, k) : NULL;
+            for (i64 i = 0; scales && i < block_scales(m); i += 16)
+                __builtin_prefetch(scales_at(m, next_panel, next_k) + i);
             tile.terms = MIN(terms, inputs - k);
-            tile.ahead = tile.is_alone ? (uintptr_t)weights + AHEAD : (uintptr_t)next;
+            tile.ahead = tile.is_alone ? (uintptr_t)weights + AHEAD
+                                       : (uintptr_t)weights_at(m, next_panel, next_k);
+            if (tiling.type != m->type) {
+                unpack_nibbles(weights, scales, k % BLOCK, tile.terms, unpacked);
+                weights = unpacked;
+            }
             for (i64 t = 0, row = 0; t < tiles; t++, row += tile.rows) {
                 const i64 left = piece.rows - row;
                 tile.rows = is_amx ? MIN(AMX_ROWS, left) : CEIL_DIV(left, tiles - t);
@@ -147,10 +177,10 @@ static void sum_piece(const Matrix *m, const Inputs *in, Piece piece, Sums *sums
                 if (in->type == INT8) tile.roundings = in->roundings + slice + row;
                 const i64 width = is_amx ? PANEL : LANES * tile_vectors(tile.rows);
                 for (i64 column = 0; column < PANEL; column += width) {
-                    tile.weights = weights + column * size * group_of(m->type);
-                    if (m->scales) tile.scales = scales_at(m, panel, k) + column;
+                    tile.weights = weights + bytes_of(column * group_of(tiling.type), tiling.type);
+                    if (scales) tile.scales = scales + column;
                     tile.sums = (void *)(sums[p][row] + column / LANES);
-                    run_tile(&tile, m, in->type, is_amx);
+                    run_tile(&tile, tiling);
                     tile.ahead += tile.terms * tile.pace;
                 }
             }

@@ -5,10 +5,12 @@
  * (as in QuaRot, by Ashkboos et al., 2024). It is random signs, and then a Hadamard transform.
  */
 #define BLOCK 512 /* values with one scale. The last block of a row may be any multiple of 64. */
+#define SPAN 32   /* weights with one step, in int4 */
 
 typedef struct {
     float scale;
-    int32_t sum; /* of the levels */
+    int32_t sum;                  /* of the levels */
+    int32_t starts[BLOCK / SPAN]; /* for int4 weights: what takes the 8 off a span's nibbles */
 } Rounding;
 
 static void flip_signs(float *x, i64 size) {
@@ -51,10 +53,26 @@ static void rotate_back(float *x, i64 size) {
     hadamard(x, n), flip_signs(x, n);
 }
 
-static Rounding round_block(const float *restrict x, i64 size, int8_t *restrict levels) {
-    int32_t top = 0, sum = 0; /* compared as integers, NaN is the largest, and so the scale */
+/* It is never 0. Compared as integers, NaN is the largest, and so spoils a scale as it should. */
+static float largest_size(const float *x, i64 size) {
+    int32_t top = 0;
     for (i64 i = 0; i < size; i++) top = MAX(top, (int32_t)((Float){x[i]}.bits & 0x7fffffff));
-    const float scale = MAX(1e-30f, (Float){.bits = top}.value) / 127, inverse = 1 / scale;
+    return MAX(1e-30f, (Float){.bits = top}.value);
+}
+
+static void round_block(const float *restrict x, i64 size, int8_t *restrict levels, Rounding *r) {
+    const float scale = largest_size(x, size) / 127, inverse = 1 / scale;
+    int32_t sum = 0;
     for (i64 i = 0; i < size; i++) sum += levels[i] = (Float){x[i] * inverse + 0x1.8p23f}.bits;
-    return (Rounding){scale, sum};
+    r->scale = scale, r->sum = sum;
+}
+
+static void find_starts(const int8_t *levels, i64 size, Rounding *r) {
+#ifdef SPAN_START
+    for (i64 span = 0; span < size / SPAN; span++) {
+        int16_t sum = 0;
+        for (int k = 0; k < SPAN; k++) sum += levels[span * SPAN + k];
+        r->starts[span] = SPAN_START(-8 * sum);
+    }
+#endif
 }

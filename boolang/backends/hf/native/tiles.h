@@ -3,12 +3,13 @@
  *
  * A panel holds the weights of 32 outputs as [inputs / group, 32, group]. A group is one input for
  * float32 and float16, two for bfloat16 and four for int8, as the dot product instructions want.
+ * nibbles.h has int4.
  */
 #define PANEL 32
 #define SLICE 512          /* so the weights of a tile fit the L1 cache */
 #define STRIP (2 * LANES)  /* outputs that a tile sums together, at the least */
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
 typedef struct {
     const char *x, *weights; /* the rows of x are SLICE apart */
@@ -32,13 +33,17 @@ typedef ints Levels;
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
 #define AT_ONCE 1
 typedef const float *Floats;
-typedef const int32_t __attribute__((may_alias)) *Levels;
+typedef const Quad *Levels;
 #define INPUTS(type, address) ((type)(address))
 #endif
 
 INLINE i64 weight_bytes(int type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
 
-INLINE int group_of(int type) { return type == BFLOAT16 ? 2 : type == INT8 ? 4 : 1; }
+INLINE i64 bytes_of(i64 count, int type) {
+    return type == INT4 ? count / 2 : count * weight_bytes(type);
+}
+
+INLINE int group_of(int type) { return type == FLOAT16 ? 1 : 32 / bytes_of(8, type); }
 
 /* Vector v of input k's weights. */
 INLINE vec widen(const char *weights, i64 k, int v, int type) {

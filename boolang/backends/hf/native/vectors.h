@@ -43,6 +43,7 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Quad __attribute__((may_alias)); /* four int8 values */
 typedef union { float value; uint32_t bits; } Float;
 
 /* A shuffle's indices must be constants. EACH_LANE lists f(lane, h), and EACH_DISTANCE repeats a
@@ -78,6 +79,16 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+INLINE vec smaller(vec a, vec b) {
+#if defined __AVX512F__
+    return _mm512_min_ps(a, b);
+#elif defined __AVX2__
+    return _mm256_min_ps(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
 INLINE float sum_of_lanes(vec v) {
 #define ADD_PARTNERS(h) v += PARTNERS(v, h);
     EACH_DISTANCE(ADD_PARTNERS)
@@ -104,7 +115,7 @@ INLINE void transpose(vec rows[LANES]) {
 
 /* Good to about one part in ten million. Clamped, because denormals are slow. NaN stays NaN. */
 INLINE vec exponential(vec x) {
-    x = -larger(splat(-60), -larger(splat(-60), x));
+    x = smaller(splat(60), larger(splat(-60), x));
     const vec rounded = x * 1.44269504f + 0x1.8p23f, n = rounded - 0x1.8p23f;
     const vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
@@ -130,31 +141,62 @@ INLINE vec from_float16(const void *narrow) {
 #endif
 }
 
-/* Each lane adds the dot product of its four int8 weights and inputs. VNNI wants unsigned weights,
- * so it adds DOT_OFFSET to them, and the caller takes that off again. */
+/* dot: each lane adds the dot product of its four int8 weights and inputs. VNNI wants unsigned
+ * weights, so it adds DOT_OFFSET to them, and the caller takes that off again.
+ *
+ * dot_nibbles is the same for weights of 0 to 15. It sums a span of 32 from SPAN_START of some
+ * number, in a form that only add_span reads. That adds the sum, which must fit int16, times a step.
+ */
 #if defined __AVX512VNNI__ || defined __AVXVNNI__
 #define DOT_OFFSET 128
-INLINE ints dot(ints sums, ints weights, ints x) {
-    weights ^= (int32_t)0x80808080;
-    /* With the intrinsic, GCC copies every sum to another register and back. */
+#define SPAN_START(number) (number)
+/* With the intrinsics, GCC copies every sum to another register and back. */
 #ifdef __AVX512VNNI__
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+#define VNNI(name, sums, a, b) __asm__(name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
 #else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
+#define VNNI(name, sums, a, b) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
 #endif
+INLINE ints dot_nibbles(ints sums, ints weights, ints x) {
+    VNNI("vpdpbusd", sums, weights, x);
     return sums;
+}
+
+INLINE ints dot(ints sums, ints weights, ints x) {
+    return dot_nibbles(sums, weights ^ (int32_t)0x80808080, x);
+}
+
+INLINE ints add_span(ints totals, ints sums, ints steps) {
+    VNNI("vpdpwssd", totals, sums, steps & 0xffff);
+    return totals;
 }
 #elif defined __AVX2__
 #define DOT_OFFSET 0
+#define SPAN_START(number) (uint16_t)(number) /* a lane holds two sums of 16 bits */
 INLINE ints dot(ints sums, ints weights, ints x) {
     const __m256i sizes = _mm256_abs_epi8((__m256i)weights);
     const __m256i signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)weights);
     const __m256i pairs = _mm256_maddubs_epi16(sizes, signed_x); /* too small to overflow */
     return sums + (ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
+
+INLINE ints dot_nibbles(ints sums, ints weights, ints x) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+    /* Given the intrinsic, GCC adds in another order, and runs out of registers. */
+    __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
+    return sums;
+}
+
+INLINE ints add_span(ints totals, ints sums, ints steps) {
+    const __m256i twice = _mm256_blend_epi16((__m256i)steps, (__m256i)((bits)steps << 16), 0xaa);
+    return totals + (ints)_mm256_madd_epi16((__m256i)sums, twice);
+}
 #elif defined __ARM_FEATURE_DOTPROD
 #define DOT_OFFSET 0
+#define SPAN_START(number) (number)
+#define dot_nibbles dot
 INLINE ints dot(ints sums, ints weights, ints x) {
     return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)x);
 }
+
+INLINE ints add_span(ints totals, ints sums, ints steps) { return totals + sums * steps; }
 #endif

@@ -1,7 +1,7 @@
 /* Runs the kernel with no Python, for sanitisers and emulators. Every array is exactly as large as
  * it must be. It prints the builds that run here, and then a line of logits for each type of
- * weight, on a model that all but int8 hold exactly. It fails if the logits depend on how the
- * tokens are cut into passes, or on the threads.
+ * weight, on a model that all but int8 and int4 hold exactly. It fails if the logits depend on how
+ * the tokens are cut into passes, or on the threads.
  */
 #include "kernel.c"
 
@@ -79,10 +79,16 @@ static float *vector(i64 size, float middle) {
 }
 
 static Matrix matrix(i64 inputs, i64 outputs, int type) {
-    const i64 room = ROUND_UP(outputs, PANEL), scales = room * CEIL_DIV(inputs, BLOCK);
-    const Matrix m = {malloc(room * padded(inputs) * weight_bytes(type)),
-                      type == INT8 ? malloc(scales * sizeof(float)) : NULL,
-                      NULL, vector(outputs, 0), inputs, outputs, type};
+    const i64 room = ROUND_UP(outputs, PANEL);
+    Matrix m = {malloc(bytes_of(room * padded(inputs), type)), .bias = vector(outputs, 0), inputs,
+                outputs, type};
+    if (type >= INT8)
+        m.scales = malloc(room / PANEL * CEIL_DIV(inputs, BLOCK) * block_scales(&m) * sizeof(float));
+    if (type == INT4) {
+        float *ones = malloc(inputs * sizeof *ones);
+        for (i64 i = 0; i < inputs; i++) ones[i] = 1;
+        m.balance = ones;
+    }
     const float *wide = vector(outputs * inputs, 0);
     uint16_t *narrow = malloc(outputs * inputs * sizeof *narrow);
     for (i64 i = 0; i < outputs * inputs; i++) {
@@ -90,7 +96,7 @@ static Matrix matrix(i64 inputs, i64 outputs, int type) {
         const uint32_t half = (w >> 16 & 0x8000) | ((w - (112 << 23)) >> 13 & 0x7fff);
         narrow[i] = type == BFLOAT16 ? w >> 16 : w ? half : 0;
     }
-    const void *weights = weight_bytes(type) == 2 ? (const void *)narrow : wide;
+    const void *weights = type == BFLOAT16 || type == FLOAT16 ? (const void *)narrow : wide;
     if (!boolang_pack(&serial, &(Source){&m, weights, 0, outputs, inputs, 1})) exit(1);
     return m;
 }
@@ -151,7 +157,7 @@ int main(void) {
 #ifdef __AMX_TILE__
     configure_amx(3); /* as another library on this thread might */
 #endif
-    for (int type = FLOAT32; type <= INT8; type++) {
+    for (int type = FLOAT32; type <= INT4; type++) {
         const Model model = model_in(type);
         const i64 small[] = {1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 1}, large[] = {9, 12, 50};
         const float *logits = logits_after(&model, &threaded, small);

@@ -12,13 +12,14 @@ from torch.testing import assert_close
 
 from boolang import BoolangWarning, OptionError, Row, TransformersBackend
 from boolang.backends.hf import native
-from boolang.backends.hf.layers import Int8Linear
+from boolang.backends.hf.layers import Int8Linear, KernelLinear
 from boolang.backends.hf.native.matrix import Arena, Matrix, narrowest_exact_type
 from boolang.backends.hf.native.runner import NativeRunner
 
-from ....models import byte_tokenizer, tiny_model
+from ....models import byte_tokenizer, tiny_model, uncached_logprobs
 from ...reference import check_against_passes
 
+ROUNDING = {torch.int8: 0.02, torch.int4: 0.2}  # the most, of any row's length
 ODD = {"hidden_size": 42, "num_attention_heads": 3}
 LLAMA = {"hidden_size": 42, "num_attention_heads": 6, "intermediate_size": 53, "head_dim": 10}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -69,7 +70,7 @@ def odd_model(family):
     return model
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, *ROUNDING])
 def test_products(kernel, dtype):
     torch.manual_seed(0)
     for outputs, inputs in (1, 1), (33, 7), (150, 131), (17, 3001), (700, 960):
@@ -78,14 +79,48 @@ def test_products(kernel, dtype):
         stored = matrix.rows(torch.arange(outputs))
         transposed = Matrix(kernel, weight.t().contiguous().t(), dtype, Arena())  # as GPT-2's are
         assert torch.equal(transposed.rows(torch.arange(outputs)), stored)
-        if dtype is torch.int8:
-            assert ((stored - weight).norm(dim=1) < 0.02 * weight.norm(dim=1)).all()
+        if dtype in ROUNDING:
+            assert ((stored - weight).norm(dim=1) < ROUNDING[dtype] * weight.norm(dim=1)).all()
         else:
             assert torch.equal(stored, weight.to(dtype).float())
         for rows in *range(15), 17, 25, 131, 200:
             x = torch.randn(rows, inputs)
             expected = x.double() @ stored.double().T + bias
             assert_close(matrix.multiply(x, bias), expected.float(), atol=5e-5, rtol=0)
+
+
+def test_int4_loses_less_than_q4_0_does(kernel):
+    """On normal weights, where Q4_0 does best, and in 4.19 bits a weight against its 4.5."""
+    weight = torch.randn(200, 2048, generator=torch.Generator().manual_seed(0))
+    matrix, blocks = Matrix(kernel, weight, torch.int4, Arena()), weight.view(-1, 32)
+    step = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    theirs = ((blocks / step).round().clamp(-8, 7) * step - blocks).square().mean()
+    assert (matrix.rows(torch.arange(200)) - weight).square().mean() < 0.95 * theirs
+    assert 8 * (matrix.panels.nbytes + matrix.scales.nbytes) == 4.1875 * 224 * 2048
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_an_int4_pass_is_torchs_on_the_rounded_weights(kernel, family):
+    model = tiny_model(family, hidden_size=96, intermediate_size=1120, initializer_range=0.05)
+    backend = TransformersBackend(model, byte_tokenizer(), dtype="int4")
+    exact = uncached_logprobs(model, range(9))
+    for name, layer in backend._model.named_modules():
+        if isinstance(layer, KernelLinear):
+            assert layer.matrix.dtype is (torch.int8 if name == "lm_head" else torch.int4)
+            model.get_submodule(name).weight.data = layer.unpack()
+    assert (uncached_logprobs(model, range(9)) - exact).abs().max() > 0.1
+    check_against_passes(backend, model, 0.06, steps=2)  # its inputs are rounded to eight bits
+
+
+def test_int4_suits_the_first_inputs_that_it_sees(kernel):
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 512), torch.randn(2, 100, 512)
+    weight[:, 5] /= 50
+    x[..., 5] *= 50
+    matrix, exact = Matrix(kernel, weight, torch.int4, Arena()), x[1] @ weight.T
+    matrix.multiply(x[0])
+    error = matrix.multiply(x[1]) - exact
+    assert error.norm() < 0.1 * exact.norm()  # rotation alone would leave 0.2
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -126,7 +161,7 @@ def test_one_large_input_does_not_spoil_the_rounding_of_the_rest(kernel):
     assert 0 < (ours - exact).square().mean() < 1.5 * (theirs - exact).square().mean()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int4"])
 def test_a_rows_logits_are_the_same_bits_in_any_company_and_on_any_threads(kernel, threads, dtype):
     model = tiny_model("llama", **LLAMA | {"intermediate_size": 600})
     row = Row(tuple(range(140)), [])
@@ -189,6 +224,8 @@ def test_the_setting_chooses_the_path_and_a_missing_kernel_is_not_silent(monkeyp
     backend = TransformersBackend(tiny_model(), byte_tokenizer())
     assert not isinstance(backend._runner, NativeRunner)
     assert not [each for each in recwarn if each.category is BoolangWarning]
+    with pytest.raises(OptionError, match="int4 runs only on the native kernel"):
+        TransformersBackend(tiny_model(), byte_tokenizer(), dtype="int4")
     monkeypatch.setenv(native.SETTING, "avx")
     with pytest.raises(OptionError, match="avx2"):
         native.describe()

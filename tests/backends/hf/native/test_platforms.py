@@ -43,12 +43,16 @@ def installed(program):
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
     """Against the generic build, which test_kernel.py checks against torch."""
-    _, (expected, *_) = run(compiled(tmp_path_factory.mktemp("generic"), "generic", *SANITISED))
+    _, (expected, *_, int4) = run(
+        compiled(tmp_path_factory.mktemp("generic"), "generic", *SANITISED)
+    )
     assert expected.std() > 0.3
+    assert (int4 - expected).std() < 0.25 * expected.std()
 
     def check(logits):
         assert_close(logits[:3], expected.expand(3, -1), atol=1e-4, rtol=0)
         assert_close(logits[3], expected, atol=0.03, rtol=0)  # int8
+        assert_close(logits[4], int4, atol=0.05, rtol=0)
 
     return check
 
