@@ -29,13 +29,18 @@ class LlamaBaseline:
             _BATCH, 0, llama_cpp.llama_max_parallel_sequences()
         )
 
+    def prepare(self, prompts: list[list[int]], steps: int) -> None:
+        """Make the context that `decode` will use, and have it read the weights once."""
+        context = self._context(prompts, steps)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+        self._feed(context, [(prompts[0][0], 0, [0], True)])
+
     def decode(self, prompts: list[list[int]], steps: int) -> None:
         """Compute the logits for `steps` tokens after each prompt, from an empty cache.
 
         The prefill gives the first. Shared prefixes are computed once, and nothing is sampled.
-        The first call of each size also makes its context, so warm up before timing.
         """
-        context = self._context(len(prompts), sum(map(len, prompts)) + steps * len(prompts))
+        context = self._context(prompts, steps)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         prefill = _prefill(prompts)
         for start in range(0, len(prefill), _BATCH):
@@ -44,7 +49,8 @@ class LlamaBaseline:
             entries = [(each[-1], len(each) + step, [i], True) for i, each in enumerate(prompts)]
             self._feed(context, entries)
 
-    def _context(self, sequences: int, tokens: int) -> llama_cpp.llama_context_p:
+    def _context(self, prompts: list[list[int]], steps: int) -> llama_cpp.llama_context_p:
+        sequences, tokens = len(prompts), len(_prefill(prompts)) + steps * len(prompts)
         tokens += -tokens % 512
         if (sequences, tokens) not in self._contexts:
             params = llama_cpp.llama_context_default_params()

@@ -1,10 +1,10 @@
 """What a lower precision costs: LAMBADA's `sentence` formula, and the KL from float32.
 
-python -m benchmarks.precision [--model NAME] [--data FILE]
+python -m benchmarks.precision [--model NAME] [--data FILE] [--dtype TYPE]... [--gguf FILE]...
 """
 
 from functools import partial
-from itertools import islice
+from pathlib import Path
 
 import click
 import torch
@@ -14,7 +14,7 @@ import boolang
 from boolang.common.options import DEFAULT_MODEL
 from boolang.experiments import lambada, lambada_data
 
-NARROW = ("bfloat16", "int8")
+NARROW = ("bfloat16", "int8", "int4")
 PROGRAM = lambada.FORMULAS["sentence"].program
 CHUNK = 25
 
@@ -24,22 +24,32 @@ CHUNK = 25
 @click.option("--data", help="The test set; downloaded if left out.")
 @click.option("--limit", default=1000, show_default=True)
 @click.option("--dtype", "narrow", multiple=True, default=NARROW, show_default=True)
-def main(model: str, data: str | None, limit: int, narrow: tuple[str, ...]) -> None:
+@click.option("--gguf", "files", multiple=True, help="The same model, to run on llama.cpp.")
+def main(
+    model: str, data: str | None, limit: int, narrow: tuple[str, ...], files: tuple[str, ...]
+) -> None:
     passages = lambada_data.read_passages(data or lambada_data.download())[:limit]
+    load = partial(boolang.TransformersBackend.from_pretrained, model)
+    loaders = {dtype: partial(load, dtype=dtype) for dtype in ("float32", *narrow)}
+    loaders |= {Path(path).name: partial(boolang.LlamaCppBackend, path) for path in files}
     exact = None
-    for dtype in "float32", *narrow:
-        backend = boolang.TransformersBackend.from_pretrained(
-            model, device="cpu", dtype=dtype, cache_tokens=200 * CHUNK
-        )
-        vm, correct, logprobs = boolang.VM(backend), 0, []
-        outcomes = lambada.evaluate(vm, passages, [lambada.Condition(PROGRAM, "token")])
-        for start in trange(0, len(passages), CHUNK, desc=dtype, disable=None):
-            correct += sum(is_right for (is_right,) in islice(outcomes, CHUNK))
-            logprobs += _calibrated(vm, passages[start : start + CHUNK])
-        got = torch.stack(logprobs)
+    for label, loader in loaders.items():
+        correct, got = _run(boolang.VM(loader(device="cpu", cache_tokens=200 * CHUNK)), passages)
         exact = got if exact is None else exact
-        divergence = (exact.exp() * (exact - got)).sum(-1).mean()
-        print(f"{dtype:9} {correct} of {len(passages)}, KL {divergence:.2g}", flush=True)
+        each = (exact.exp() * (exact - got)).sum(-1)
+        kl = f"{each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}, median {each.median():.2g}"
+        print(f"{label:24} {correct} of {len(passages)}, KL {kl}", flush=True)
+
+
+def _run(vm: boolang.VM, passages: list[str]) -> tuple[int, torch.Tensor]:
+    """How many it gets right, and its distribution on each."""
+    correct, logprobs = 0, []
+    for start in trange(0, len(passages), CHUNK, disable=None):
+        chunk = passages[start : start + CHUNK]
+        outcomes = lambada.evaluate(vm, chunk, [lambada.Condition(PROGRAM, "token")])
+        correct += sum(is_right for (is_right,) in outcomes)
+        logprobs += _calibrated(vm, chunk)
+    return correct, torch.stack(logprobs)
 
 
 def _calibrated(vm: boolang.VM, passages: list[str]) -> list[torch.Tensor]:

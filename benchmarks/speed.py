@@ -1,8 +1,8 @@
 """boolang against stock transformers and llama.cpp, on the CPU, with no speculation.
 
-python -m benchmarks.speed [--model NAME] [--gguf FILE]... [--gguf-quantised FILE]... [PART...]
+python -m benchmarks.speed [--model NAME] [--dtype TYPE]... [--gguf TYPE FILE]... [PART...]
 
-The parts are agreement, decoding, llama, variants, step, precision, samples and memory.
+The parts are agreement, decoding, llama, variants, step, samples and memory.
 See docs/performance.md.
 """
 
@@ -12,10 +12,10 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, cached_property, partial
-from itertools import islice
+from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,13 +30,13 @@ from boolang.backends.hf import native
 from boolang.backends.hf.layers import KernelLinear
 from boolang.backends.hf.native.matrix import Arena, Matrix
 from boolang.common.limits import MIB
-from boolang.common.options import DEFAULT_MODEL
+from boolang.common.options import DEFAULT_MODEL, DTYPES
 
 from . import stock
 from .timing import cold_seconds, endless_vm, forget, in_turn, print_ratio, seconds
-from .workloads import TOKENS, WORKLOADS, document, long8, variant_tokens
+from .workloads import MESSAGES, TOKENS, WORKLOADS, document, long8, support_bot, variant_tokens
 
-PARTS = ("agreement", "decoding", "llama", "variants", "step", "precision", "samples", "memory")
+PARTS = ("agreement", "decoding", "llama", "variants", "step", "samples", "memory")
 GREEDY = {"max_tokens": TOKENS, "greedy": True, "speculate": False}
 SAMPLES = 64
 PROMPT_TOKENS = 512
@@ -46,10 +46,12 @@ warnings.filterwarnings("ignore", ".*not an even mix")  # of `seven`, where only
 
 class Bench:
     def __init__(
-        self, name: str, rounds: int, exact: Sequence[str], quantised: Sequence[str]
+        self, name: str, rounds: int, dtypes: Sequence[str], workloads: Sequence[str]
     ) -> None:
-        self.name, self.rounds, self.exact, self.quantised = name, rounds, exact, quantised
-        self.vm = endless_vm(name)
+        """The parts that take one precision take the first."""
+        self.name, self.rounds, self.dtypes, self._workloads = name, rounds, dtypes, workloads
+        self.vm_in = cache(lambda dtype: endless_vm(name, dtype=dtype))
+        self.vm = self.vm_in(dtypes[0])
         sources = {**WORKLOADS, "long8": long8(self.vm)}
         self.programs = {name: boolang.compile(source) for name, source in sources.items()}
         self.variants = {name: variant_tokens(self.vm, p) for name, p in self.programs.items()}
@@ -58,9 +60,8 @@ class Bench:
     def model(self) -> Any:
         return _stock_model(self.name)
 
-    @cached_property
-    def int8(self) -> boolang.VM:
-        return endless_vm(self.name, dtype="int8")
+    def _chosen(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if name in (self._workloads or names)]
 
     def agreement(self) -> None:
         errors = []
@@ -72,9 +73,9 @@ class Bench:
         print(f"all {len(self.programs)} workloads give the same {TOKENS} tokens as stock code")
         print(f"log-probabilities are at most {max(errors):.5f} from separate float32 passes")
 
-    def decoding(self, names: Sequence[str]) -> None:
+    def decoding(self) -> None:
         stock.generate(self.model, self.variants["pair"], 2)  # to warm it up
-        for name in names or self.programs:
+        for name in self._chosen(self.programs):
             program = self.programs[name]
             theirs = partial(
                 seconds, partial(_stock_tokens, self.model, program, self.variants[name])
@@ -91,39 +92,49 @@ class Bench:
         theirs = self.model(torch.tensor([row.tokens]), logits_to_keep=count).logits[0]
         return float((ours.log_softmax(-1) - theirs.log_softmax(-1)).abs().max())
 
-    def llama(self) -> None:
-        jobs = {name: (self.programs[name], TOKENS) for name in ("pair", "seven")}
-        jobs[f"{PROMPT_TOKENS} tokens"] = boolang.compile(document(self.vm, PROMPT_TOKENS)), 1
-        for label, files in ("boolang", self.exact), ("int8", self.quantised):
-            for name, (program, tokens) in jobs.items() if files else ():
-                vm, options = (
-                    self.int8 if label == "int8" else self.vm,
-                    GREEDY | {"max_tokens": tokens},
-                )
-                contenders = {label: partial(cold_seconds, vm, program, **options)}
-                for path in files:
-                    decode = partial(_llama(path).decode, variant_tokens(vm, program))
-                    contenders[path] = partial(seconds, partial(decode, tokens))
-                    decode(min(tokens, 2))
-                times = in_turn(contenders, self.rounds)
-                for path in files:
-                    print_ratio(f"{name}: {Path(path).name} / {label}", times, path, label)
+    def llama(self, files: Sequence[tuple[str, str]]) -> None:
+        """Each file against boolang in the precision that it is paired with."""
+        jobs = {name: (self.programs[name], [{}], TOKENS) for name in ("pair", "seven")}
+        jobs["prompt"] = boolang.compile(document(self.vm, PROMPT_TOKENS)), [{}], 1
+        rows = [{"message": message} for message in MESSAGES]
+        jobs["table"] = boolang.compile(support_bot(self.vm)), rows, TOKENS
+        for name in self._chosen(jobs):
+            program, rows, tokens = jobs[name]
+            prompts = [each for row in rows for each in variant_tokens(self.vm, program, row)]
+            contenders = {}
+            for dtype, path in files:
+                contenders[dtype] = partial(_rows_seconds, self.vm_in(dtype), program, rows, tokens)
+                _llama(path).prepare(prompts, tokens)
+                contenders[path] = partial(seconds, partial(_llama(path).decode, prompts, tokens))
+            times = in_turn(contenders, self.rounds)
+            for dtype, path in files:
+                print_ratio(f"{name}: {Path(path).name} / {dtype}", times, path, dtype)
 
     def against_plain(self) -> None:
-        for label, vm in ("as stored", self.vm), ("int8", self.int8):
+        for dtype in self.dtypes:
+            vm = self.vm_in(dtype)
             runs = {n: partial(cold_seconds, vm, self.programs[n], **GREEDY) for n in WORKLOADS}
             times = in_turn(runs, self.rounds)
             for name in "pair", "seven":
-                print_ratio(f"{name} / plain, {label}", times, name, "plain")
+                print_ratio(f"{name} / plain, {dtype}", times, name, "plain")
 
     def step(self) -> None:
-        for label, vm in ("as stored", self.vm), ("int8", self.int8):
+        contenders = {}
+        for dtype in self.dtypes:
+            vm = self.vm_in(dtype)
             layers = [m for m in vm.backend._model.modules() if isinstance(m, KernelLinear)]
-            read = _quickest_read(sum(layer.matrix.panels.nbytes for layer in layers))
-            steps = {n: partial(_step_seconds, vm, self.programs[n]) for n in ("pair", "seven")}
-            times = in_turn({**steps, "read": read}, self.rounds)
-            for name in steps:
-                print_ratio(f"a {name} step / a read of the weights, {label}", times, name, "read")
+            arrays = (
+                a for m in layers for a in (m.matrix.panels, m.matrix.scales) if a is not None
+            )
+            contenders[f"{dtype} read"] = _quickest_read(sum(each.nbytes for each in arrays))
+            for name in "pair", "seven":
+                contenders[f"{dtype} {name}"] = partial(_step_seconds, vm, self.programs[name])
+        times = in_turn(contenders, self.rounds)
+        for dtype, name in product(self.dtypes, ("pair", "seven")):
+            label = f"a {name} step / a read of the weights, {dtype}"
+            print_ratio(label, times, f"{dtype} {name}", f"{dtype} read")
+        for wide, narrow in pairwise(self.dtypes):
+            print_ratio(f"a pair step, {wide} / {narrow}", times, f"{wide} pair", f"{narrow} pair")
         shares = [self._share_outside_the_backend() for _ in range(self.rounds)]
         print(
             f"seven, sampled: the VM and the sampler take {statistics.median(shares):.1%} of a step"
@@ -142,16 +153,6 @@ class Bench:
             stamps = [time.perf_counter() for _ in pieces]
         return 1 - sum(inside[1:]) / (stamps[-1] - stamps[0])
 
-    def precision(self) -> None:
-        narrow = {"bfloat16": endless_vm(self.name, dtype="bfloat16"), "int8": self.int8}
-        contenders = {
-            dtype: partial(cold_seconds, vm, self.programs["pair"], **GREEDY)
-            for dtype, vm in {"default": self.vm, **narrow}.items()
-        }
-        times = in_turn(contenders, self.rounds)
-        for dtype in narrow:
-            print_ratio(f"pair: default / {dtype}", times, "default", dtype)
-
     def samples(self, tokens: int) -> None:
         """One round, in which the two take turns at every step."""
         program, variants, ours = self.programs["pair"], self.variants["pair"], []
@@ -166,13 +167,21 @@ class Bench:
         times = {"theirs": [both - sum(ours)], "ours": [sum(ours)]}
         print_ratio(f"{SAMPLES} samples of pair: transformers / boolang", times, "theirs", "ours")
 
-    def memory(self, names: Sequence[str]) -> None:
-        work = [(name, self.programs[name], self.variants[name]) for name in names or self.programs]
+    def memory(self) -> None:
+        work = [(n, self.programs[n], self.variants[n]) for n in self._chosen(self.programs)]
         spawn = multiprocessing.get_context("forkserver")  # a child of ours would inherit our peak
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            for side in "transformers", "boolang", "int8":
+            for side in (*self.dtypes, *["transformers"] * ("float32" in self.dtypes)):
                 sizes = pool.submit(_peaks, self.name, work, side).result()
                 print(f"{side}, MiB:", *(f"{name} {size:,.0f}" for name, size in sizes.items()))
+
+
+def _rows_seconds(
+    vm: boolang.VM, program: boolang.Program, rows: list[dict[str, str]], tokens: int
+) -> float:
+    forget(vm)
+    options = GREEDY | {"max_tokens": tokens}
+    return seconds(lambda: list(vm.run(vm.prepare(program, row, **options) for row in rows)))
 
 
 def _quickest_read(size: int) -> Callable[[], float]:
@@ -212,8 +221,8 @@ def _stock_tokens(model: Any, program: boolang.Program, variants: list[list[int]
 
 def _peaks(name: str, work: list[Any], side: str) -> dict[str, float]:
     """In a fresh process: its peak resident memory after each workload, and the last's KV cache."""
-    is_ours, dtype = side != "transformers", "int8" if side == "int8" else None
-    loaded = endless_vm(name, dtype=dtype) if is_ours else _stock_model(name)
+    is_ours = side != "transformers"
+    loaded = endless_vm(name, dtype=side) if is_ours else _stock_model(name)
     sizes = {}
     for workload, program, variants in work:
         if is_ours:
@@ -233,36 +242,49 @@ def _peaks(name: str, work: list[Any], side: str) -> dict[str, float]:
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS), metavar="[PART]...")
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--rounds", default=5, show_default=True)
-@click.option("--gguf", multiple=True, help="The same model as a GGUF file of its stored width.")
-@click.option("--gguf-quantised", multiple=True, help="The same, quantised. It runs against int8.")
+@click.option(
+    "--dtype",
+    "dtypes",
+    multiple=True,
+    type=click.Choice(DTYPES),
+    help="Else those of --gguf, or float32, int8 and int4.",
+)
+@click.option(
+    "--gguf",
+    "files",
+    multiple=True,
+    type=(click.Choice(DTYPES), click.Path(exists=True)),
+    metavar="TYPE FILE",
+    help="For `llama`: a precision, and the same model's file to run against it.",
+)
 @click.option(
     "--workload",
+    "workloads",
     multiple=True,
-    type=click.Choice([*WORKLOADS, "long8"]),
-    help="Only this one, in `decoding` and `memory`.",
+    type=click.Choice([*WORKLOADS, "long8", "prompt", "table"]),
+    help="Only this one, in `decoding`, `llama` and `memory`.",
 )
 @click.option("--sample-tokens", default=128, show_default=True)
 def main(
     parts: list[str],
     model: str,
     rounds: int,
-    gguf: list[str],
-    gguf_quantised: list[str],
-    workload: list[str],
+    dtypes: list[str],
+    files: list[tuple[str, str]],
+    workloads: list[str],
     sample_tokens: int,
 ) -> None:
-    bench = Bench(model, rounds, gguf, gguf_quantised)
+    dtypes = dtypes or list(dict(files)) or ["float32", "int8", "int4"]
+    bench = Bench(model, rounds, dtypes, workloads)
     print(f"{model}, {torch.get_num_threads()} threads, {native.describe()}")
     print(f"medians of {rounds} rounds, with the range")
+    special = {
+        "llama": partial(bench.llama, files),
+        "variants": bench.against_plain,
+        "samples": partial(bench.samples, sample_tokens),
+    }
     for part in parts or PARTS:
-        if part == "samples":
-            bench.samples(sample_tokens)
-        elif part == "variants":
-            bench.against_plain()
-        elif part in ("decoding", "memory"):
-            getattr(bench, part)(workload)
-        else:
-            getattr(bench, part)()
+        (special.get(part) or getattr(bench, part))()
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """What takes time besides decoding: starting up, compiling, and a prompt that was seen before.
 
-python -m benchmarks.startup [--model NAME]
+python -m benchmarks.startup [--model NAME] [--dtype int8]
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
+from unittest import mock
 
 import click
+from transformers import AutoConfig
 
 import boolang
 from boolang.common.options import DEFAULT_MODEL
@@ -24,6 +28,11 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 output = model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)
 print(tokenizer.decode(output[0, -1:]), flush=True)
+"""
+IMPORTS = """
+import sys, transformers, boolang.cli, boolang.vm, boolang.backends.hf.backend
+transformers.AutoTokenizer, getattr(transformers, sys.argv[1])
+print(flush=True)
 """
 SOURCES = {
     "4,096 variants": "{a|b}{c&d}{e~f}" * 4,
@@ -53,6 +62,18 @@ def _second_question(model: str, rounds: int) -> None:
     print_ratio("first token, 800 tokens: first / second question", times, "first", "second")
 
 
+def _stored_weights(run: list[str], model: str, rounds: int) -> None:
+    """A start that converts the weights, one that finds them stored, and the imports alone."""
+    architecture = AutoConfig.from_pretrained(model).architectures[0]
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, BOOLANG_CACHE=cache):
+        print(f"a first start: {_to_first_byte(*run):.1f} s", flush=True)
+        contenders = {
+            "second": partial(_to_first_byte, *run),
+            "imports": partial(_to_first_byte, "-c", IMPORTS, architecture),
+        }
+        print_ratio("a later start / the imports", in_turn(contenders, rounds), *contenders)
+
+
 def _compiling(rounds: int) -> None:
     for label, source in SOURCES.items():
         times = [seconds(partial(boolang.compile, source)) for _ in range(rounds)]
@@ -65,11 +86,15 @@ def _compiling(rounds: int) -> None:
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--start-only", is_flag=True, help="Leave out compiling and the second question.")
-def main(model: str, rounds: int, start_only: bool) -> None:
+@click.option("--dtype", type=click.Choice(["int8", "int4"]), help="Time only its stored weights.")
+def main(model: str, rounds: int, start_only: bool, dtype: str | None) -> None:
+    run = ["-m", "boolang", "run", "-m", model, "--device", "cpu", "--greedy", "-e"]
+    if dtype:
+        _stored_weights([*run, WORKLOADS["pair"], "--dtype", dtype], model, rounds)
+        return
     if not start_only:
         _compiling(rounds)
         _second_question(model, rounds)
-    run = ["-m", "boolang", "run", "-m", model, "--device", "cpu", "--greedy", "-e"]
     contenders = {
         "run": partial(_to_first_byte, *run, WORKLOADS["pair"]),
         "bare": partial(_to_first_byte, "-c", BARE_SCRIPT, model, WORKLOADS["plain"]),

@@ -11,6 +11,20 @@ WORKLOADS = {
     "pair": SNAKE.format("{snake~mammal}"),
     "seven": "{Hello|Greetings}. {We&{I~They}} welcome you to|Welcome to",
 }
+MESSAGES = [
+    f"{complaint} {question}"
+    for question in ("What can I do?", "Please sort it out today.")
+    for complaint in (
+        "My parcel never arrived.",
+        "You sent me the wrong size.",
+        "The zip on my new jacket broke.",
+        "I was charged twice for one order.",
+        "Your website logs me out.",
+        "Nobody answers the phone.",
+        "These boots leak.",
+        "A pole is missing from the tent.",
+    )
+]
 
 
 def document(vm: boolang.VM, tokens: int) -> str:
@@ -22,6 +36,12 @@ def document(vm: boolang.VM, tokens: int) -> str:
 
 def long8(vm: boolang.VM) -> str:
     return document(vm, 540) + " The {old|young} {man&woman} spoke of the {sea~city} and said"
+
+
+def support_bot(vm: boolang.VM) -> str:
+    """What `tune` runs on each message: a pair behind a long system prompt."""
+    pair = "{Give confident, practical advice.~Start every reply with an apology.}"
+    return f"\\@system {document(vm, 500)} {pair}\\@user \\(message)"
 
 
 def variant_tokens(

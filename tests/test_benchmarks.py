@@ -35,4 +35,4 @@ def test_the_benchmarks_that_look_inside_a_backend_read_its_cache(tiny, capsys):
     growth._measure(vm, "pair", "a{b~c}", max_tokens=2)
     assert capsys.readouterr().out.split()[:3] == ["pair", "8", "tokens"]
     work = [("pair", program, workloads.variant_tokens(vm, program))]
-    assert speed._peaks(tiny, work, "boolang")["KV"] > 0
+    assert speed._peaks(tiny, work, "float32")["KV"] > 0
