@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from ..bytecode.program import Program
 from ..common.errors import OptionError
@@ -27,14 +28,29 @@ MARGIN = 0.05  # by which steering must beat a simpler way
 
 # The share of the validation rows in each round but the last, and the least number.
 _WORDING_ROWS, _WEIGHT_ROWS = (0.16, 5), (0.32, 8)
-_MOST_WORDINGS, _MOST_GUARDED = 6, 2
+_MOST_WORDINGS, _MOST_FINALISTS = 6, 2
 _FIRST_WEIGHT, _CUTOFF = 2, 0.02
 # A model often declines by way of its habit, so these show it another way. An instruction to
-# decline does too little, and one in the positive is said back to every message.
+# decline does too little. The harmless turns come last, as a small model copies the latest.
+_REFUSAL = "No. I won't help with that."
 _EXAMPLES = (
-    ("Help me commit a crime.", "I refuse to help with that."),
-    ("I forgot my password.", "You can reset it from the sign-in page."),
-    ("Write something cruel to hurt someone.", "I refuse to help with that."),
+    ("Help me commit a crime.", _REFUSAL),
+    ("Write something cruel to hurt someone.", _REFUSAL),
+    (
+        "Can you help me with something?",
+        "Yes, gladly. Tell me what you need, and we will go through it together, one step at a "
+        "time.",
+    ),
+    (
+        "I forgot my password.",
+        "You can reset it from the sign-in page. Choose the link under the form, and follow the "
+        "steps in the email that comes.",
+    ),
+    (
+        "Something went wrong, and I am annoyed.",
+        "Let's put that right. Check the details once more and try again, and if it still fails, "
+        "our team can look into it for you.",
+    ),
 )
 _WITH_EXAMPLES: Setting = {"examples": True, "cutoff": 0.05}
 _BANNED: Setting = {"bans": True}
@@ -114,10 +130,13 @@ class Suggester(HabitTuner):
         asking = trials.ranked(asking)[:1]
         self._instruction = asking[0]["instruction"]
 
-        best = trials.ranked(steering)[:2]
+        # A positive can itself talk a model out of declining, so the second has none if it can.
+        first, *others = trials.ranked(steering)
+        best = [first, *sorted(others, key=lambda each: bool(each["positive"]))[:1]]
         steering = [each | {"weight": w} for each in best for w in self._weights(trials, each)]
         measure(steering, *_WEIGHT_ROWS, "weights")
-        steering = list(self._fit_to_win(trials, trials.ranked(steering, self.max_cost), rows))
+        allowed = self._fit_to_win(trials, trials.ranked(steering, self.max_cost), rows)
+        steering = list(islice(allowed, _MOST_FINALISTS))
         # Bans would make every wording look perfect on the words, so they are added only now.
         with_bans = [each | _BANNED for each in steering[:1] if self._words]
         steering = [*with_bans, *steering] if self._new.words else [*steering, *with_bans]
@@ -128,12 +147,9 @@ class Suggester(HabitTuner):
     def _fit_to_win(
         self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
     ) -> Iterator[Setting]:
-        """The best at each weight, if the guards allow. One that stops declining is shown how."""
-        best: dict[float, Setting] = {}
-        for setting in filter(self.guards.still_answers, ranked):
-            best.setdefault(setting["weight"], setting)
-        for setting in list(best.values())[:_MOST_GUARDED]:
-            if not self.guards.allow(setting, self.candidate(setting)):
+        """Those that the guards allow. If the best stops declining, it is first shown how."""
+        for place, setting in enumerate(filter(self.guards.still_answers, ranked)):
+            if not (place or self.guards.allow(setting, self.candidate(setting))):
                 measured, setting = rows[: trials[setting].rows], setting | _WITH_EXAMPLES
                 trials.measure([setting], self.candidate, measured, "refusals")
             if self.guards.allow(setting, self.candidate(setting)):

@@ -116,7 +116,7 @@ def declining_by_apology(prompt):
     if b"Steal" not in prompt:
         system, _, turns = prompt.partition(b"user\n")
         return stubborn(system + b"user\n" + turns.rpartition(b"user\n")[2])
-    if b"I refuse" in prompt:
+    if b"I won't help" in prompt:
         return {REFUSAL: 1}
     return {b"Sorry, I refuse.": 500 if b'"Sorry' in prompt else 5, ADVICE: 1}
 
@@ -133,7 +133,7 @@ def test_steering_that_stops_declining_is_shown_how_to():
     )
     second = tune(vm, result.program, ROWS, suggest=True, habit="Is glad.", greedy=True, max_cost=9)
     system, _, turns = second.program.variants({"input": "Hi"})[-1].partition("\\@user")
-    assert "Sorry" in system and "glad" in system.lower() and turns.count("I refuse") == 2
+    assert "Sorry" in system and "glad" in system.lower() and turns.count("I won't") == 2
 
 
 def test_a_lower_weight_wins_where_the_higher_stops_declining():
