@@ -1,6 +1,7 @@
 """The figures of docs/labelling.md: `tune --classify` on a few labelled rows, over random splits.
 
-The model scores each row once. The sets are not part of the project: see docs/experiments.md.
+The model scores each row once, and a run that is stopped carries on. The sets are not part of the
+project: see docs/experiments.md.
 """
 
 import json
@@ -22,7 +23,8 @@ from boolang.tuning.fitting import Fitter
 
 TASKS = Path(__file__).parent.parent / "examples" / "tasks"
 SETS = {"trec": "question", "sst2": "text"}  # each with the column of its text
-ROWS = 500
+# The method was chosen on each set's first 500 rows. TREC has no others.
+FIRST_ROW = {"trec": 0, "sst2": 500}
 EXPONENTS = [0, 0.5, 0.75, 1, 1.25, 1.5, 2]
 TARGETS = (0.7, 0.8, 0.9)
 
@@ -43,7 +45,8 @@ class Way(NamedTuple):
 
 
 def scored(load, name: str, data: Path, path: Path) -> Scored:
-    rows = list(map(json.loads, (data / f"{name}.jsonl").read_bytes().splitlines()[:ROWS]))
+    lines = (data / f"{name}.jsonl").read_bytes().splitlines()
+    rows = list(map(json.loads, lines[FIRST_ROW[name] :]))
     texts, golds = [row[SETS[name]] for row in rows], [row["gold"] for row in rows]
     labels = sorted(set(golds))
     if not path.exists():
@@ -94,28 +97,47 @@ def accuracy(outcomes: list[dict]) -> float:
     return 100 * fmean(each["score"] for each in outcomes)
 
 
-def figures_of(splits: list[Way]) -> list[str]:
-    falling = [sorted(new, key=lambda each: -each["confidence"]) for _, new in splits]
-    near = [each for new in falling for each in new if 0.75 <= each["confidence"] < 0.85]
+def surest_half(outcomes: list[dict]) -> float:
+    return accuracy(sorted(outcomes, key=lambda each: -each["confidence"])[: len(outcomes) // 2])
+
+
+def figures_of(splits: list[Way]) -> str:
+    news = [new for _, new in splits]
+    near = [each for new in news for each in new if 0.75 <= each["confidence"] < 0.85]
     cells = [
-        f"accuracy {fmean(map(accuracy, falling)):.1f}",
-        f"surest half {fmean(accuracy(new[: len(new) // 2]) for new in falling):.1f}",
-        f"calibration error {100 * fmean(map(calibration_error, falling)):.1f}",
+        f"accuracy {fmean(map(accuracy, news)):.1f}",
+        f"surest half {fmean(map(surest_half, news)):.1f}",
+        f"calibration error {100 * fmean(map(calibration_error, news)):.1f}",
         f"right at 0.8: {accuracy(near):.0f}" if near else "none at 0.8",
     ]
-    for target in TARGETS:
-        found = [(Confidences(known).threshold_for(target), new) for known, new in splits]
-        kept = [Confidences(new).at(each).accuracy for each, new in found if each is not None]
-        cells.append(f"{target} holds {sum((each or 0) >= target for each in kept)}/{len(kept)}")
-    return cells
+    return ", ".join(cells)
+
+
+def at_target(splits: list[Way], target: float) -> str:
+    """Where the labelled rows prove no threshold, the one that is saved is the target itself."""
+    kept = defaultdict(list)
+    for known, new in splits:
+        threshold = Confidences(known).threshold_for(target)
+        kind = "unproved" if threshold is None else "proved"
+        kept[kind].append(Confidences(new).at(target if threshold is None else threshold))
+    return "; ".join(
+        f"{kind}: holds in {sum((each.accuracy or 0) >= target for each in found)} of "
+        f"{len(found)}, keeps {100 * fmean(each.kept for each in found):.0f}%"
+        for kind, found in sorted(kept.items())
+    )
+
+
+def gain(ours: list[Way], theirs: list[Way], figure) -> str:
+    gains = [figure(a.new) - figure(b.new) for a, b in zip(ours, theirs, strict=True)]
+    return f"{figure.__name__} {fmean(gains):+.1f} ± {stdev(gains) / len(gains) ** 0.5:.1f}"
 
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--dtype")
+@click.option("--dtype", default="float32", show_default=True)
 @click.option("--labelled", default=100, show_default=True)
-@click.option("--splits", default=50, show_default=True)
+@click.option("--splits", default=30, show_default=True)
 @click.option("--first-seed", default=0, help="The method was chosen on seeds from 1000.")
 @click.option("--results", default="labels", type=Path, help="A folder for the replies.")
 def main(
@@ -125,20 +147,18 @@ def main(
     results.mkdir(exist_ok=True)
     load = cache(lambda: boolang.VM(model, dtype=dtype))
     for name in SETS:
-        table = scored(load, name, data, results / f"{Path(model).name}-{name}.jsonl")
+        table = scored(load, name, data, results / f"{Path(model).name}-{dtype}-{name}.jsonl")
         ways = defaultdict(list)
         for seed in range(first_seed, first_seed + splits):
             for way, outcomes in one_split(table, labelled, seed).items():
                 ways[way].append(outcomes)
         for way, outcomes in ways.items():
-            print(f"{name:5} {way:9} {', '.join(figures_of(outcomes))}")
+            print(f"{name:5} {way:9} {figures_of(outcomes)}")
         for way in "program", "trained":
-            pairs = zip(ways["classify"], ways[way], strict=True)
-            gains = [accuracy(ours.new) - accuracy(theirs.new) for ours, theirs in pairs]
-            error = stdev(gains) / splits**0.5
-            print(
-                f"{name:5} over {way}: {fmean(gains):+.1f}, standard error {error:.1f}", flush=True
-            )
+            gains = (gain(ways["classify"], ways[way], each) for each in (accuracy, surest_half))
+            print(f"{name:5} over {way}, with standard errors: {', '.join(gains)}")
+        for target in TARGETS:
+            print(f"{name:5} target {target}: {at_target(ways['classify'], target)}", flush=True)
 
 
 if __name__ == "__main__":
