@@ -61,7 +61,9 @@ export class Lane {
     if (html) following(this.#pane, () => this.#pane.insertAdjacentHTML("beforeend", html));
     if (reasoning) following(this.#reasoning, () => this.#reasoning.append(reasoning));
     this.#reasoning.hidden = !this.reasoning;
-    if (ending) this.#note.textContent = is_cut && this.text && this.#ifCut ? `${ending} ${this.#ifCut}` : ending;
+    if (!ending) return;
+    const loss = this.text ? this.#ifCut : this.reasoning && "It was still reasoning, so there is no answer.";
+    this.#note.textContent = is_cut && loss ? `${ending} ${loss}` : ending;
   }
 
   /** Say why the text ends here, unless it has ended already. */

@@ -178,6 +178,18 @@ def writing(text):
     return vm
 
 
+def test_reasoning_keeps_its_title_and_is_not_taken_for_an_answer(browser):
+    backend = writing("<think>" + "a\n" * 40).backend
+    backend.tokenizer.wrapped.chat_template = "<think>"
+    with serving(boolang.VM(backend)) as site, visiting(browser, site, "#source=$") as page:
+        expect(page.locator("#count")).to_have_text("1")
+        page.click("#run")
+        note = "Cut at max tokens. It was still reasoning, so there is no answer."
+        expect(page.locator("#compare .note")).to_have_text([note] * 2)
+        title = "pane => [pane.scrollTop > 0, getComputedStyle(pane, '::before').position]"
+        assert page.locator(".reasoning").last.evaluate(title) == [True, "sticky"]
+
+
 def test_prompts_and_output_stay_text_and_whole_characters(browser):
     text = "\n\n<img src=x onerror=alert(1)><b>&amp;蛇🐍"
     with serving(writing(text)) as site, visiting(browser, site) as page:
