@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -7,6 +9,7 @@ from boolang.cli.common import ModelChoice
 
 from ..models import toy_backend
 from ..paths import EXAMPLES, GOLDEN
+from ..runs.test_command import wait_for_records
 from .test_tune import biased, questions
 
 SOURCE = r"{\(q)~\:\(w)}:"
@@ -70,6 +73,19 @@ def test_a_file_cut_anywhere_carries_on_to_the_same_result(run, tmp_path, loads)
     assert (run(*flags, "--metric", "f1").exit_code, loads) == (0, [])
     for other in ["--seed", 1], ["-m", "other/model"]:
         assert "another job" in run(*flags, *other).stderr
+
+
+def test_kill_9(cli, tiny, tmp_path):
+    table, out = tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
+    table.write_text("".join(json.dumps(row) + "\n" for row in questions(200)))
+    flags = ["tune", "-e", SOURCE, str(table), *LABELS, "--try", "w=0,9", "-m", tiny, "--json"]
+    with subprocess.Popen([sys.executable, "-m", "boolang", *flags, "-o", out]) as process:
+        wait_for_records(process, out)
+        process.kill()
+    begun = out.read_bytes().rpartition(b"\n")[0]
+    result = cli(*flags, "-o", out)
+    assert out.read_bytes().startswith(begun) and out.read_bytes() != begun + b"\n"
+    assert (result.exit_code, last_line(result)) == (0, last_line(cli(*flags)))
 
 
 @pytest.mark.parametrize("name", ["tune-v1.jsonl", "tune-v2.jsonl"])
