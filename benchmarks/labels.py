@@ -137,7 +137,7 @@ def gain(ours: list[Way], theirs: list[Way], figure) -> str:
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--dtype", default="float32", show_default=True)
 @click.option("--labelled", default=100, show_default=True)
-@click.option("--splits", default=30, show_default=True)
+@click.option("--splits", default=20, show_default=True)
 @click.option("--first-seed", default=0, help="The method was chosen on seeds from 1000.")
 @click.option("--results", default="labels", type=Path, help="A folder for the replies.")
 def main(

@@ -165,9 +165,12 @@ def _print_coverage(tuning: Tuning, wanted: float | None) -> None:
     if not (found := tuning.target):
         least = rows_to_show(wanted)
         takes = f"{least:,} right answers in a row at the least" if wanted < 1 else "endless rows"
+        # A classifier's own threshold comes from twice the rows, and the verdict gives it.
+        is_fitted = tuning.calibration_error is not None
+        then = "So none is tested here." if is_fitted else "Label more rows, or ask for less."
         echo(
             f"\nThe {tuning.choosing_rows:,} validation rows are too few to show {wanted:.1%} at "
-            f"any threshold: that takes {takes}. Label more rows, or ask for less."
+            f"any threshold: that takes {takes}. {then}"
         )
         return
     threshold = f"a confidence of {found.threshold:.4f} or more"

@@ -60,6 +60,7 @@ def test_one_workbook_comes_back_with_labels_confidences_and_doubtful_rows(cli, 
     # The saved program needs no flag to be fitted again.
     result = cli("tune", *flags, "--target-accuracy", 0.99)
     assert "below a confidence of 0.99, the target itself" in result.stdout
+    assert "So none is tested here" in result.stdout and "Label more" not in result.stdout
     assert boolang.load("f.bool").header.classifier.threshold == 0.99
 
 
