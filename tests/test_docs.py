@@ -36,7 +36,8 @@ PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.m
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path.name)
 
 MODULES = {"boolang", "pydantic", "torch", *sys.stdlib_module_names}
-NOT_RUN = re.compile(r"\b(serve|eval|bake|ray|gguf)\b|://")  # they listen, download or train
+# They listen, download or train, or need replies that mean something.
+NOT_RUN = re.compile(r"\b(serve|eval|bake|ray|gguf)\b|://|--habit\b")
 READERS_FILE = re.compile(r"(?s)(?!.*examples/).*(no such file|does not exist)", re.IGNORECASE)
 
 

@@ -158,7 +158,8 @@ def test_a_tuned_program_keeps_the_bans_of_its_file(cli):
     os.mkdir("folder")
     saved('+++\nban-file = "blue.txt"\n+++\n\\(q)', "p.bool")
     flags = ["--try", "temperature=0,0.01", "--save", "folder/p.bool"]
-    result = cli("tune", "p.bool", "-", *flags, stdin='{"q": ">", "gold": "red"}\n' * 4)
+    rows = "".join(f'{{"q": "{n}>", "gold": "red"}}\n' for n in range(4))
+    result = cli("tune", "p.bool", "-", *flags, stdin=rows)
     assert result.exit_code == 0, result.stderr
     assert boolang.load("folder/p.bool").header.options["ban"] == ("blue",)
 

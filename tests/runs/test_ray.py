@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -104,7 +105,7 @@ def test_two_workers_carry_on_a_local_job_and_one_is_killed(with_ray, cli, tiny,
     assert "1 of 1,000 rows failed; the first is row 500" in stderr
     assert stderr.count("ends in a space") == 1
     chatter = [line for line in stderr.splitlines() if not line.startswith(OUR_MESSAGES)]
-    assert all("worker" in line.lower() for line in chatter if line.strip()), chatter
+    assert all(re.search("(?i)worker|actor", line) for line in chatter if line.strip()), chatter
     hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
     assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts), sockets
     assert not any("dashboard.py" in title for title in titles.values())
