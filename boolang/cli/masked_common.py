@@ -7,14 +7,14 @@ from ..masked.settings import DEFAULT_MASKED_MODEL
 from .common import ModelChoice, loading, model_options_with
 
 if TYPE_CHECKING:
-    from ..masked.reader import Reader
+    from ..masked.reader import MaskReader
 
 masked_model_options = model_options_with(
     f"A Hugging Face name or a folder.  [default: {DEFAULT_MASKED_MODEL}]"
 )
 
 
-def load_reader(choice: ModelChoice, program: Program, predicts: bool = True) -> "Reader":
+def load_reader(choice: ModelChoice, program: Program, predicts: bool = True) -> "MaskReader":
     from ..masked.model import reader_for
 
     with loading(name := choice.name(program, DEFAULT_MASKED_MODEL)):
