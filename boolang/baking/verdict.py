@@ -14,6 +14,7 @@ SIDES = ("plain", "steered", "baked")
 _OPTIONAL = ("measured_on", "elsewhere")  # a folder of version 1 has neither
 _EXAMPLES = 3
 _LITTLE_KEPT = 0.5  # of the program's effect on the habit
+_MUCH_LEFT = 0.5  # of the plain replies' habit
 _LITTLE_LEARNT = 0.2  # of the KL; much of it is in tokens that are seldom drawn, and stays
 _NO_DIVERGENCE = 1e-3  # nats a token
 _MORE_UNSOUND = 0.1
@@ -111,7 +112,8 @@ class Baking:
         if kept is not None and self.p is not None:
             is_little = kept < _LITTLE_KEPT
             text = f"keeps {max(kept, 0):.0%} of the program's effect"
-            text += " on the habit" * (self.plain.habit is not None)
+            if self.plain.habit is not None:
+                text += " on the habit" if self.plain.accuracy is None else " on good replies"
             if self.p >= SIGNIFICANCE and kept > 0:
                 text += f", which on so few rows could be chance (p = {self.p:.2g})"
         elif learnt is not None:
@@ -120,7 +122,10 @@ class Baking:
         else:
             return "There was little to learn: on these rows the program is the plain prompt."
         sentences = [f"The adapter {'learnt little: it ' * is_little}{text}."]
-        if is_little:
+        before, left = self.plain.habit or 0, self.steered.habit or 0
+        if kept is not None and self.plain.accuracy is not None and left >= _MUCH_LEFT * before > 0:
+            sentences.append(f"The program itself leaves the habit in {left:.0%}: tune it further.")
+        elif is_little:
             sentences.append("Try more rows or epochs, or serve the program.")
         if self.plain.habit == 0 and self.plain.accuracy is not None:
             sentences.append(

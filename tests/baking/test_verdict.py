@@ -26,6 +26,13 @@ def test_an_empty_reply_is_not_cured():
     assert Baking.from_figures(baking.figures()).figures() == baking.figures()
 
 
+def test_a_weak_program_is_not_blamed_on_the_training():
+    plain, steered = Side(0.3, 1, 1, 0.03, 0.6), Side(0.15, 1, 1, 0, 0.7)
+    verdict = Baking(20, 20, 80, plain, steered, Side(0.2, 1, 1, 0.02, 0.55), 1).verdict
+    assert "effect on good replies. The program itself leaves the habit in 15%" in verdict
+    assert "epochs" not in verdict
+
+
 def test_a_wanted_quality_is_scored_as_tune_scores_it():
     scores = {"plain": 0.2, "steered": 1.0, "baked": 0.8}
     outcomes = {
