@@ -18,6 +18,7 @@ from ..runs.replies import Record
 from ..runs.run import Run
 from ..scoring.evaluation import Evaluation
 from ..scoring.habits import Habits
+from ..scoring.scorer import Scorer
 from ..tables.stored import storing_rows
 from .examples import examples
 from .layout import Layout
@@ -45,7 +46,7 @@ class Elsewhere:
         """Without the replies that have the habit, which would teach it again."""
         run, goal = self._run, self._goal
         run.write([self._base], TAUGHT, "plain replies to other messages, to keep")
-        scorers = [replace(goal.words, column=None)]
+        scorers: list[Scorer] = [replace(goal.words, column=None)]
         if goal.habits:
             scorers.append(Habits(goal.grader, [goal.fitted[each] for each in goal.habits]))
         outcomes = Evaluation(run, self._base, scorers).outcomes(self._base, TAUGHT)

@@ -73,7 +73,7 @@ def add_sizes(writer: Any, config: Any) -> dict[str, Tensor]:
     if local := config.rope_parameters.get("sliding_attention"):
         writer.add_rope_freq_base_swa(local["rope_theta"])
 
-    kind, trained = rope["rope_type"], rope.get("original_max_position_embeddings")
+    kind, trained = rope["rope_type"], rope.get("original_max_position_embeddings", 0)
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope["factor"])

@@ -42,7 +42,7 @@ class _TensorReader(gguf.GGUFReader):
     """It skips the vocabulary, over which the package spends many seconds."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        kinds, data = gguf.GGUFValueType, memoryview(self.data)
+        kinds, data = gguf.GGUFValueType, self.data.data
         if raw_type != kinds.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind, count = struct.unpack_from("<IQ", data, orig_offs)
@@ -152,7 +152,7 @@ def _renamer(config: Any) -> Callable[[str], str]:
     architecture = ARCHITECTURES[config.model_type]
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    return lambda name: names.get_name(name, try_suffixes=(".weight", ".bias"))
+    return lambda name: names.get_name(name, try_suffixes=(".weight", ".bias")) or name
 
 
 def _kind(model: Any, weight: Tensor, precision: str) -> Any:
@@ -161,7 +161,7 @@ def _kind(model: Any, weight: Tensor, precision: str) -> Any:
     ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     # Rounding in the output layer goes straight into the logits.
     is_kept = precision.startswith("Q") and any(weight is each for each in ends)
-    kind = _KINDS.Q8_0 if is_kept else _KINDS[precision]
+    kind = _KINDS.Q8_0 if is_kept else gguf.GGMLQuantizationType[precision]
     return _KINDS.F16 if weight.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
 

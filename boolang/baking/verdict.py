@@ -164,7 +164,8 @@ class Baking:
     def from_figures(cls, figures: Mapping[str, Any]) -> "Baking":
         values = {name: figures[name] for name in ("rows", "replies", "training_rows", "p")}
         values |= {name: figures.get(name) for name in _OPTIONAL}
-        return cls(**values | {name: Side(**figures[name]) for name in SIDES})
+        values |= {name: Side(**figures[name]) for name in SIDES}
+        return cls(**values)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows, for people."""
