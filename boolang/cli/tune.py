@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -222,6 +223,8 @@ def command(
         for file, text in files_of(tuning.best, save).items():
             write_file(file, text)
         _note_saved(save, tuner, tuning)
+        if isinstance(tuner, HabitTuner) and tuning.best and tuner.plain.is_chat and path != "-":
+            report("note", _next_steps(save, path, table, goal, options))
     if page:
         body = split_header(tuning.program.source or "")[1] if tuning.program else None
         write_page(page, tuning.comparison, PROGRAM, tuning.verdict, body)
@@ -263,6 +266,22 @@ def _note_saved(save: Path, tuner: Tuner, tuning: Tuning) -> None:
         report("note", "a header cannot hold both kinds of labels, so give them to batch again")
     if tuner.candidate(tuning.best).bans_words:
         report("note", "a file cannot hold each row's bans: give them with --ban, or as `ban`")
+
+
+def _next_steps(
+    save: Path, path: str, table: TableFlags, goal: Goal, options: dict[str, Any]
+) -> str:
+    """With the flags that `bake` needs and the file does not keep."""
+    given = [("--column", f"{name}={each}") for name, each in table.reading.column.items()]
+    given += [("--sheet", table.sheet), ("--grader-url", goal.grader_url)]
+    given += [("--seed", options.get("seed")), ("--max-tokens", options.get("max_tokens"))]
+    flags = [str(word) for pair in given if pair[1] is not None for word in pair]
+    flags += ["--continue-final-message"] * table.reading.continues
+    bake = ["boolang", "bake", str(save), path, "-o", f"{save.with_suffix('')}/", *flags]
+    return (
+        "serve it, or bake it into a model for Ollama and other engines\n"
+        f"  {shlex.join(['boolang', 'serve', str(save)])}\n  {shlex.join(bake)}"
+    )
 
 
 def _grid(tries: Sequence[str]) -> dict[str, list[str]]:

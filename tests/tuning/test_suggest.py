@@ -308,6 +308,13 @@ def test_from_a_prompt_full_of_braces_and_a_log_to_a_program_that_is_checked_aga
     assert cli("tune", "calm.bool", "new.csv", "--greedy", "--at-least", 0.9).exit_code == 0
 
 
+def test_the_command_that_bakes_it_is_printed_with_what_the_file_lacks(cli, folder):
+    flags = ["--habit", "Apologizes.", "--seed", 3, "--max-tokens", 50]
+    result = cli("tune", "--system", "prompt.txt", *SEARCH, *flags)
+    command = "boolang bake calm.bool chats.jsonl -o calm/ --seed 3 --max-tokens 50"
+    assert f"  boolang serve calm.bool\n  {command}\n" in result.stderr
+
+
 def test_a_logs_own_system_message_becomes_the_default(cli, folder):
     summary_of(cli("tune", *SEARCH, "--habit", "Apologizes."))
     assert boolang.load("calm.bool").header.params == {"system": "Old prompt"}
