@@ -3,6 +3,7 @@
 python -m benchmarks.precision [--model NAME] [--data FILE] [--dtype TYPE]... [--gguf FILE]...
 """
 
+import gc
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from boolang.experiments import lambada, lambada_data
 
 NARROW = ("bfloat16", "int8", "int4")
 PROGRAM = lambada.FORMULAS["sentence"].program
-CHUNK = 25
+CHUNK = 5
 
 
 @click.command(help=__doc__)
@@ -35,6 +36,7 @@ def main(
     exact = None
     for label, loader in loaders.items():
         correct, got = _run(boolang.VM(loader(device="cpu", cache_tokens=200 * CHUNK)), passages)
+        gc.collect()  # or the models would all be in memory together
         exact = got if exact is None else exact
         each = (exact.exp() * (exact - got)).sum(-1)
         kl = f"{each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}, median {each.median():.2g}"
