@@ -7,7 +7,8 @@ from ..common.display import listed
 from ..common.errors import OptionError
 from ..common.options import DTYPES
 
-ROUNDED = (torch.int8, torch.int4)  # the precisions in which weights are whole numbers and scales
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+ROUNDED = (torch.int8, INT4)  # the precisions in which weights are whole numbers and scales
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

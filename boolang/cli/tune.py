@@ -272,9 +272,13 @@ def _next_steps(
     save: Path, path: str, table: TableFlags, goal: Goal, options: dict[str, Any]
 ) -> str:
     """With the flags that `bake` needs and the file does not keep."""
-    given = [("--column", f"{name}={each}") for name, each in table.reading.column.items()]
-    given += [("--sheet", table.sheet), ("--grader-url", goal.grader_url)]
-    given += [("--seed", options.get("seed")), ("--max-tokens", options.get("max_tokens"))]
+    given: list[tuple[str, object]] = [
+        *(("--column", f"{name}={each}") for name, each in table.reading.column.items()),
+        ("--sheet", table.sheet),
+        ("--grader-url", goal.grader_url),
+        ("--seed", options.get("seed")),
+        ("--max-tokens", options.get("max_tokens")),
+    ]
     flags = [str(word) for pair in given if pair[1] is not None for word in pair]
     flags += ["--continue-final-message"] * table.reading.continues
     bake = ["boolang", "bake", str(save), path, "-o", f"{save.with_suffix('')}/", *flags]

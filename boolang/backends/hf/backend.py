@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...common.errors import ModelError, OptionError
 from ..base import Backend, Row
-from ..devices import ROUNDED, choose_device, parse_dtype
+from ..devices import INT4, ROUNDED, choose_device, parse_dtype
 from ..memory import explained_memory, memory_budget
 from ..tokenizer import TransformersTokenizer
 from . import families, native
@@ -129,7 +129,7 @@ class TransformersBackend(Backend):
 
 
 def _check_kernel_for(dtype: torch.dtype | None) -> None:
-    if dtype is torch.int4 and not native.expected_kernel():
+    if dtype is INT4 and not native.expected_kernel():
         message = f"int4 runs only on the native kernel, and there is {native.describe()}"
         raise OptionError(message, hint="use --dtype int8, or a .gguf file")
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from safetensors import safe_open
@@ -30,7 +30,8 @@ def find_files(name: str, revision: str | None) -> Files | None:
         paths = [single]
     elif index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME, revision):
         shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-        paths = cached_files(name, shards, revision=revision)
+        # The cache names a folder for its commit. Given that, stored shards need no request.
+        paths = cast(list[str], cached_files(name, shards, revision=Path(index).parent.name))
     else:
         return None
     # A fine-tune's config often names the type of its base, so only the files can tell.
@@ -40,7 +41,7 @@ def find_files(name: str, revision: str | None) -> Files | None:
             tensors = map(file.get_slice, file.keys())
             types |= {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
     types -= {"BOOL", "U8", "I64"}  # masks and positions
-    stamp = tuple(map(_stamp, (*paths, Path(paths[0]).with_name(CONFIG_NAME))))
+    stamp = (*map(_stamp, paths), _stamp(Path(paths[0]).with_name(CONFIG_NAME)))
     return Files(_TYPES.get(types.pop()) if len(types) == 1 else None, stamp)
 
 

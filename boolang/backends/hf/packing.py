@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...common.errors import ModelError
-from ..devices import ROUNDED
+from ..devices import INT4, ROUNDED
 from . import families, native
 from .adapters import adapters_off, is_lora_weight, pinned_modules
 from .families import is_stock_embedding, is_stock_linear
@@ -216,7 +216,7 @@ def _plan(model: Any, dtype: torch.dtype | None, whole: bool) -> Iterator[_Conve
             embeddings = []
         is_head = any(place.layer is head for place in linears)
         # `~` magnifies the output layer's rounding most, so that keeps eight bits.
-        narrow = torch.int8 if is_head and dtype is torch.int4 else dtype
+        narrow = torch.int8 if is_head and dtype is INT4 else dtype
         yield _Conversion(linears + embeddings, narrow, is_head and may_shift, consumes)
 
 

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from ...common.errors import BoolangWarning, ModelError
-from ..devices import ROUNDED, half_dtype
+from ..devices import INT4, ROUNDED, half_dtype
 from ..memory import free_bytes
 from .families import is_stock_embedding, is_stock_linear
 from .native.models import native_family
 
 _GIB = 1 << 30
 _FLOAT32_SHARE = 0.75  # of free memory that float32 weights may take; the cache needs the rest
-_ROUNDED_BITS = {torch.int8: 8.0625, torch.int4: 4.1875}  # with their scales
+_ROUNDED_BITS = {torch.int8: 8.0625, INT4: 4.1875}  # with their scales
 _USUAL_BITS = 4  # of a quantised model that does not say
 _WIDENED_ON_A_CPU = {"fp8", "mxfp4"}  # transformers has kernels for these on GPUs only
 

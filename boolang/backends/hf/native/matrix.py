@@ -13,14 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...devices import INT4
 from . import Kernel
 from .calibration import balance
 
 # In the kernel's order
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4)
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, INT4)
 _PANEL, _BLOCK, _INPUT_MULTIPLE = 32, 512, 64
 _TORCH_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
-_SCALE_WORDS = {torch.int8: 1, torch.int4: 3}  # of an output in a block
+_SCALE_WORDS = {torch.int8: 1, INT4: 3}  # of an output in a block
 _SLAB_BYTES = 64 << 20
 _PIECE_WEIGHTS = 1 << 20  # converted at a time, so that no whole copy is ever made
 
@@ -121,7 +122,7 @@ class Matrix:
         self.kernel, self.dtype, (self.outputs, self.inputs) = kernel, dtype, weight.shape
         outputs = self.outputs + -self.outputs % _PANEL
         count = outputs * (self.inputs + -self.inputs % _INPUT_MULTIPLE)
-        is_int4 = dtype is torch.int4
+        is_int4 = dtype is INT4
         self.panels = arena.take(count // 2, torch.uint8) if is_int4 else arena.take(count, dtype)
         scales = outputs * -(-self.inputs // _BLOCK) * _SCALE_WORDS.get(dtype, 0)
         self.scales = arena.take(scales, torch.float32) if scales else None
