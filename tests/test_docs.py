@@ -111,6 +111,8 @@ class Reader:
         result = self._cli(*words, stdin=stdin)
         if result.exit_code and READERS_FILE.match(result.output):
             raise NeedsMore
+        if result.exit_code and 'run: pip install ".[' in result.stderr:
+            pytest.skip(result.stderr)
         if not any("error:" in text for text in line.shown):
             assert result.exit_code == 0, f"{line.text}\n{result.stderr}"
         if redirection:

@@ -78,7 +78,7 @@ def test_a_weight_is_rebuilt_only_when_its_values_are_used():
     assert torch.equal(torch.cat([weight, weight.T.T]), expected.repeat(2, 1))
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "stablelm"])
 def test_float32_widens_the_arithmetic_of_a_narrow_model(family):
     model = tiny_model(family).bfloat16()
     backend = TransformersBackend(model, byte_tokenizer(), dtype="float32")

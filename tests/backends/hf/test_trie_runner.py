@@ -9,7 +9,7 @@ from boolang import Row, TransformersBackend
 
 from ...models import byte_tokenizer, tiny_model, uncached_logprobs
 
-FAMILIES = ["llama", "gemma2"]  # one with a forward pass of ours, and one with its own
+FAMILIES = ["llama", "stablelm"]  # one with a forward pass of ours, and one with its own
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -26,7 +26,7 @@ def test_last_positions_equal_separate_passes(family, cpu_code):
 
 
 def test_long_rows_that_share_little_attend_apart_and_equal_separate_passes(monkeypatch):
-    model = tiny_model("olmo2", max_position_embeddings=512)
+    model = tiny_model("stablelm", max_position_embeddings=512)
     backend = TransformersBackend(model, byte_tokenizer())
     rows = [Row((1, first, *[5, 6, 7] * 100), []) for first in (2, 3)]
     backend.logits(rows)
