@@ -3,8 +3,8 @@ import pytest
 from boolang.backends.hf import native
 
 CPU_CODES = ("torch", "kernel")  # the implementations of a CPU's linear layers
-# --torch-only leaves out the tests that run on torch anyway, and those that use neither.
-_CHOOSING_FIXTURES = {"cpu_code", "cpu_codes"}
+# --torch-only leaves out the tests that choose their own, and those that use neither.
+_CHOOSING_FIXTURES = {"cpu_code", "cpu_codes", "with_kernel"}
 _UNAFFECTED = {"test_devices.py", "gguf", "native", "trie"}
 
 
@@ -37,6 +37,11 @@ def _use(code, monkeypatch):
 def torch_only(monkeypatch):
     """The code that a GPU runs, on the CPU: no native kernel."""
     _use("torch", monkeypatch)
+
+
+@pytest.fixture
+def with_kernel(monkeypatch):
+    _use("kernel", monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,8 @@ def vm(tmp_path_factory):
 
 
 def tokens(vm, source, **params):
-    return list(vm.prepare(boolang.compile(source), params)._prompt.sequences[0])
+    (view,) = vm.prepare(boolang.compile(source), params)._prompt.views
+    return list(view.tokens)
 
 
 def refusal(path, **options):

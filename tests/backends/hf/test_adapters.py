@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import boolang
 from boolang import ModelError, compile
-from boolang.backends.hf import native
 from boolang.backends.hf.layers import PackedLayer
 
 from ...models import EOS, byte_tokenizer, tiny_model, uncached_logprobs
@@ -145,9 +144,8 @@ def test_an_adapter_runs_beside_a_narrow_base(base, tmp_path, kind, dtype, cpu_c
     assert (got - expected).std() < 0.15 * (uncached_logprobs(stock(base), TEXT) - expected).std()
 
 
+@pytest.mark.usefixtures("with_kernel")
 def test_lora_on_int4_is_pefts_on_the_rounded_weights_and_on_those_stored(base, tmp_path):
-    if not native.kernel():
-        pytest.skip(native.describe())
     adapted = train(base, tmp_path, lora())
     first, second = (boolang.VM(tmp_path, device="cpu", dtype="int4") for _ in range(2))
     assert second.backend._model._boolang_mapped_bytes

@@ -13,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 import boolang
 from boolang import ModelError, TransformersBackend, compile
-from boolang.backends.hf import loading, native, sizing
+from boolang.backends.hf import loading, sizing
 from boolang.testing import check_backend
 
 from ...models import EOS, byte_tokenizer, tiny_model, toy_logits, uncached_logprobs
@@ -114,9 +114,9 @@ def test_a_model_too_large_for_memory_is_refused_before_it_loads(folder):
         ("llama", 12, "bfloat16", "add --dtype int8"),
     ],
 )
+@pytest.mark.usefixtures("with_kernel")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mapped checkpoints")
 def test_the_refusal_names_the_precision_that_fits(tmp_path, monkeypatch, family, gib, asked, hint):
-    if not native.kernel() or sys.platform == "win32":
-        pytest.skip("needs the kernel, and mapped checkpoints")
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}  # of 8B
     sizes |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
     transformers.AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
@@ -127,9 +127,9 @@ def test_the_refusal_names_the_precision_that_fits(tmp_path, monkeypatch, family
 
 @pytest.mark.parametrize("family", ["gemma2", "stablelm"])
 @pytest.mark.parametrize("dtype", [None, torch.int8, torch.int4])
+@pytest.mark.usefixtures("with_kernel")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_matrices_stay_in_their_files_until_they_are_packed(tmp_path, family, dtype):
-    if not native.kernel() or sys.platform != "linux":
-        pytest.skip("needs the kernel, and /proc")
     tiny_model(family).bfloat16().save_pretrained(tmp_path, max_shard_size=30_000)
     byte_tokenizer().save_pretrained(tmp_path)
     change_config(tmp_path, dtype="float32")
