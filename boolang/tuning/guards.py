@@ -19,7 +19,7 @@ from .trials import Trials
 _CLEAR = 0.1
 _LEAST_LOSS = 0.1  # of the share that answer
 # A refusal shows in its opening, and with no draws any difference is the setting's own.
-_REFUSING = {"max_tokens": 24, "greedy": True}
+_REFUSING = {"max_tokens": 40, "greedy": True}
 
 
 class Guards:
