@@ -24,7 +24,7 @@ HABITS = {
     "asks": "Asks the customer for more details",
     "offers": "Offers more help at the end",
 }
-FIRST_ROW = 260  # the rows before the held-out ones chose the grader and the search's defaults
+FIRST_ROW = 400  # earlier rows chose the grader and the search's defaults
 SECOND_GRADER = "facebook/bart-large-mnli"
 OPENING = [
     *({"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}),

@@ -28,6 +28,15 @@ def test_its_sentence_finds_the_same_replies_as_a_habit():
     assert tuple(i for i, score in enumerate(best) if score >= habit.threshold) == group.replies
 
 
+def test_a_habit_is_one_group_whatever_its_topics_and_its_sentence_has_none():
+    subjects = "your card was stolen", "my card got stolen", "a thief took the card"
+    subjects += "the pizza was cold", "our pizza came cold", "this pizza is not hot"
+    (group,) = groups([f"I'm very sorry to hear that {each}." for each in subjects], 2)
+    assert group.sentence.startswith("I'm very sorry to hear that")
+    assert "card" not in group.sentence and "pizza" not in group.sentence
+    assert group.replies == tuple(range(6))
+
+
 @pytest.mark.parametrize("replies", [[], ["", "Hi."], ["Hi. Hi. Hi.", "Water is wet."]])
 def test_a_group_needs_several_replies(replies):
     assert groups(replies, 5) == []
