@@ -1,6 +1,7 @@
 """Bake with and without one part of the training, on the same replies. See docs/deploying.md.
 
     python -m benchmarks.bake elsewhere WORK PROGRAM ROWS [BAKE'S FLAGS]
+    python -m benchmarks.bake phrases WORK PROGRAM ROWS [BAKE'S FLAGS]
 
 WORK gets the folders `with` and `without`. A second run carries on.
 """
@@ -13,7 +14,10 @@ from unittest import mock
 
 from boolang.cli import main as boolang
 
-LEFT_OUT = {"elsewhere": ("boolang.baking.elsewhere.TAUGHT", [])}
+LEFT_OUT = {
+    "elsewhere": ("boolang.baking.elsewhere.TAUGHT", []),
+    "phrases": ("boolang.baking.phrases.spellings", lambda *arguments: []),
+}
 
 
 class Written(BaseException):

@@ -1,6 +1,5 @@
 """The student's forward pass over some of the teacher's replies, and its loss on them."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,10 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # In these, a mask and positions alone say what a token sees.
-_PACKED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+PACKED_FAMILIES = (
+    *("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "phi3"),
+    *("qwen2", "qwen3", "smollm3"),
+)
 _SAME_AT_ANY_LENGTH = ("default", "linear", "llama3", "yarn")  # kinds of RoPE
 _LEAST_SHARE = 1e-6  # below it, one minus a sum of float32 probabilities is only rounding
 _REFUSAL_MARGIN = 2.0  # a refused token is pushed on until its odds are well under e to minus this
+_PHRASE_MARGIN = 9.0  # the same for a whole phrase, which has many places at which to begin
 
 
 class Example(NamedTuple):
@@ -24,6 +27,12 @@ class Example(NamedTuple):
     reply: list[int]
     targets: list[Any]
     """For each position from the prompt's last: tokens, their probabilities, and refused ones."""
+    is_banned: bool = False
+    """Then the reply is a phrase that the student must not write after the prompt."""
+
+    @classmethod
+    def banned(cls, prompt: list[int], phrase: list[int]) -> "Example":
+        return cls(prompt, phrase, [[[token], [0.0], []] for token in phrase], True)
 
     @property
     def inputs(self) -> list[int]:
@@ -35,6 +44,7 @@ class Losses(NamedTuple):
 
     divergence: Tensor
     refusal: Tensor
+    phrases: Tensor
 
 
 def pass_tokens(device: torch.device) -> int:
@@ -46,7 +56,9 @@ def in_passes(model: Any, examples: Sequence[Example]) -> Iterator[list[Example]
     limit = pass_tokens(model.device)
     group: list[Example] = []
     for example in examples:
-        if group and _size(model, [*group, example]) > limit:
+        # However long a reply is, its phrases share its pass.
+        room = max(limit, 2 * len(group[0].inputs)) if group and example.is_banned else limit
+        if group and _size(model, [*group, example]) > room:
             yield group
             group = []
         group.append(example)
@@ -73,15 +85,34 @@ def losses(model: Any, examples: Sequence[Example]) -> Losses:
     rest = (1 - teacher.sum(1)).clamp(min=0)
     own_rest = (1 - student.sum(1)).clamp(min=_LEAST_SHARE)
     listed = teacher.xlogy(teacher) - teacher * logprobs
-    divergence = listed.sum() + (rest.xlogy(rest) - rest * own_rest.log()).sum()
+    divergences = _totals(examples, listed.sum(1) + rest.xlogy(rest) - rest * own_rest.log())
+    is_banned = torch.tensor([example.is_banned for example in examples], device=logits.device)
 
     odds = logprobs[is_refused] - (1 - student[is_refused]).clamp(min=_LEAST_SHARE).log()
-    return Losses(divergence, functional.softplus(odds + _REFUSAL_MARGIN).sum())
+    phrases = _totals(examples, logprobs[:, 0])[is_banned]
+    return Losses(
+        divergences[~is_banned].sum(),
+        functional.softplus(odds + _REFUSAL_MARGIN).sum(),
+        functional.softplus(phrases + _PHRASE_MARGIN).sum(),
+    )
+
+
+def phrase_logprobs(model: Any, examples: Sequence[Example]) -> Tensor:
+    """Of each one's whole reply."""
+    logits = reply_logits(model, examples).float()
+    tokens = torch.tensor([t for each in examples for t in each.reply], device=logits.device)
+    return _totals(examples, -functional.cross_entropy(logits, tokens, reduction="none"))
+
+
+def _totals(examples: Sequence[Example], values: Tensor) -> Tensor:
+    """For each example, the sum over its positions."""
+    parts = values.split([len(example.targets) for example in examples])
+    return torch.stack([part.sum() for part in parts])
 
 
 def reply_logits(model: Any, examples: Sequence[Example]) -> Tensor:
     """At the positions that have a target, in order: [positions, vocabulary]."""
-    inputs, reads = (_packed if _can_pack(model, examples) else _padded)(model, examples)
+    inputs, reads = (_packed if can_pack(model, examples) else _padded)(model, examples)
     inputs = {name: value.to(model.device) for name, value in inputs.items()}
     is_long = inputs["input_ids"].numel() > pass_tokens(model.device) and torch.is_grad_enabled()
     # The output layer is the largest, and is of no use at a prompt's tokens.
@@ -93,48 +124,51 @@ def reply_logits(model: Any, examples: Sequence[Example]) -> Tensor:
     return logits if len(logits) == len(reads) else logits[reads]
 
 
-def _can_pack(model: Any, examples: Sequence[Example]) -> bool:
+def can_pack(model: Any, examples: Sequence[Example]) -> bool:
     config = model.config
     window = getattr(config, "sliding_window", None)
     return (
-        config.model_type in _PACKED_FAMILIES
+        config.model_type in PACKED_FAMILIES
         and not hasattr(config, "auto_map")
         and config.rope_parameters.get("rope_type", "default") in _SAME_AT_ANY_LENGTH
         and not (window and any(len(example.inputs) > window for example in examples))
     )
 
 
-def _shared(examples: Sequence[Example]) -> int:
-    """The length of the prefix that all prompts have. A prompt's last token is always its own."""
-    return len(os.path.commonprefix([example.prompt[:-1] for example in examples]))
+def _trie(examples: Sequence[Example]) -> tuple[list[tuple[int, int]], list[list[int]]]:
+    """Each node's parent and token, and each example's nodes."""
+    nodes: dict[tuple[int, int], int] = {}
+    paths = []
+    for example in examples:
+        path = [-1]
+        for token in example.inputs:
+            path.append(nodes.setdefault((path[-1], token), len(nodes)))
+        paths.append(path[1:])
+    return list(nodes), paths
 
 
 def _size(model: Any, examples: Sequence[Example]) -> int:
-    lengths = [len(example.inputs) for example in examples]
-    if _can_pack(model, examples):
-        return sum(lengths) - _shared(examples) * (len(examples) - 1)
-    return max(lengths) * len(examples)
+    if can_pack(model, examples):
+        return len(_trie(examples)[0])
+    return max(len(example.inputs) for example in examples) * len(examples)
 
 
 def _packed(model: Any, examples: Sequence[Example]) -> tuple[dict[str, Tensor], list[int]]:
-    """One sequence, with no padding and one copy of the system message."""
-    shared = _shared(examples)
-    tokens, positions, owners = examples[0].prompt[:shared], [*range(shared)], [-1] * shared
-    reads: list[int] = []
-    for index, example in enumerate(examples):
-        own = example.inputs[shared:]
-        tokens += own
-        positions += range(shared, shared + len(own))
-        owners += [index] * len(own)
-        reads += range(len(tokens) - len(example.targets), len(tokens))
+    """One sequence, with no padding and one copy of what the examples start with."""
+    nodes, paths = _trie(examples)
+    inputs = {"input_ids": torch.tensor([[token for _, token in nodes]])}
+    ends = zip(paths, examples, strict=True)
+    reads = [node for path, example in ends for node in path[-len(example.targets) :]]
     if len(examples) == 1:  # attention is quicker and smaller with no mask
-        return {"input_ids": torch.tensor([tokens])}, reads
-    owner = torch.tensor(owners)
-    sees = ((owner[:, None] == owner) | (owner == -1)).tril()
+        return inputs, reads
+    sees = torch.eye(len(nodes), dtype=torch.bool)
+    for node, (parent, _) in enumerate(nodes):
+        if parent >= 0:
+            sees[node] |= sees[parent]
     dtype = model.get_input_embeddings().weight.dtype
     mask = torch.zeros(sees.shape, dtype=dtype).masked_fill(~sees, torch.finfo(dtype).min)
-    inputs = {"input_ids": torch.tensor([tokens]), "position_ids": torch.tensor([positions])}
-    return inputs | {"attention_mask": mask[None, None]}, reads
+    inputs |= {"position_ids": sees.sum(1)[None] - 1, "attention_mask": mask[None, None]}
+    return inputs, reads
 
 
 def _padded(model: Any, examples: Sequence[Example]) -> tuple[dict[str, Tensor], list[int]]:

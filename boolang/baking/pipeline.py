@@ -256,6 +256,7 @@ class Bake:
 
     def _train(self, run: Run, others: Elsewhere, student: "Student") -> None:
         from ..vm import explained_memory
+        from .phrases import Phrases, spellings
         from .training import Examples, Trainer
 
         folder, plan, parts = self.folder, self._plan, self._parts
@@ -272,14 +273,20 @@ class Bake:
                 raise TooFewReplies(
                     f"only {count} rows got a reply, which is too few to learn from"
                 )
-            if folder.manifest["version"] > 1:  # an earlier checkpoint counts steps without them
+            # A bake that an earlier version began ends with that version's training.
+            if is_current := folder.manifest["version"] > 1:
                 write_examples(others.taught(), file)
         self._worker.release()
 
         model = student.load(plan.seed)
+        banned = spellings(plan.settings.ban if is_current else (), student.tokenizer)
         with taught.open("rb") as stream, explained_memory():
             checkpoint = folder.work / "checkpoint.pt"
-            trainer = Trainer(model, Examples(stream), plan.training, plan.seed, checkpoint)
+            replies, phrases = Examples(stream), Phrases(model)
+            if banned:
+                with self._progress("weighing banned phrases", "phrase", len(banned), 0) as advance:
+                    phrases.add(banned, replies[0], advance)
+            trainer = Trainer(model, replies, phrases, plan.training, plan.seed, checkpoint)
             with self._progress("training", "step", trainer.steps, trainer.done) as advance:
                 for _ in trainer.run():
                     advance()

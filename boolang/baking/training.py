@@ -15,6 +15,7 @@ from ..common.errors import ModelError
 from ..common.files import replacing_bytes
 from ..runs.replies import Record
 from .passes import Example, in_passes, losses
+from .phrases import Phrases
 from .plan import Training
 
 CHECKPOINT_SECONDS = 30.0
@@ -24,6 +25,7 @@ _STEPS_AN_EPOCH = 500  # a table with more gets longer steps
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
 _REFUSAL_WEIGHT = 4.0  # a ban fires at few of a reply's tokens, and KL alone would barely notice
+_PHRASE_WEIGHT = 0.5  # a reply has many, and few of them would have been drawn
 
 
 def examples_in(record: Record) -> list[Example]:
@@ -51,8 +53,15 @@ class Examples:
 
 class Trainer:
     def __init__(
-        self, model: Any, examples: Examples, training: Training, seed: int, checkpoint: Path
+        self,
+        model: Any,
+        examples: Examples,
+        phrases: Phrases,
+        training: Training,
+        seed: int,
+        checkpoint: Path,
     ) -> None:
+        self._phrases = phrases
         self._model, self._examples, self._training = model, examples, training
         self._seed, self._checkpoint = seed % 2**63, checkpoint
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
@@ -97,10 +106,13 @@ class Trainer:
 
     def _step(self, batch: Sequence[Example]) -> float:
         tokens, divergence = sum(len(example.targets) for example in batch), 0.0
+        random = np.random.default_rng([self._seed, self.done, 1])
+        taught = [each for one in batch for each in (one, *self._phrases.near(one, random))]
         with torch.enable_grad():
-            for group in in_passes(self._model, batch):
+            for group in in_passes(self._model, taught):
                 loss = losses(self._model, group)
-                ((loss.divergence + _REFUSAL_WEIGHT * loss.refusal) / tokens).backward()
+                bans = _REFUSAL_WEIGHT * loss.refusal + _PHRASE_WEIGHT * loss.phrases
+                ((loss.divergence + bans) / tokens).backward()
                 divergence += loss.divergence.item() / tokens
         norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRADIENT_NORM)
         if not norm.isfinite():

@@ -13,12 +13,10 @@ EXAMPLES = [
     Example([5, 6, 7, 8, 9], [10, 11, 12], [ANY] * 3),
     Example([5, 6, 7, 20], [21], [ANY]),
     Example([5, 6, 7, 20], [30, 31, 32, 33], [ANY] * 5),  # and then an EOS that it did not write
+    Example([5, 6, 7, 8, 9, 10], [40, 41], [ANY] * 2),  # it branches off inside the first reply
 ]
 MODELS = {
-    "llama": ("llama", {}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {}),
-    "mistral": ("mistral", {}),
+    **{family: (family, {}) for family in passes.PACKED_FAMILIES},
     "a short window": ("mistral", {"sliding_window": 3}),
     "capped logits": ("gemma2", {"final_logit_softcapping": 2.0}),
     "gpt2": ("gpt2", {}),
@@ -28,7 +26,7 @@ MODELS = {
 def plain_logits(model, examples):
     rows = [
         model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :][: len(targets)]
-        for prompt, reply, targets in examples
+        for prompt, reply, targets, _ in examples
     ]
     return torch.cat(rows)
 
@@ -47,8 +45,8 @@ def test_a_pass_has_the_logits_and_gradients_of_plain_ones(name, limit, monkeypa
 
 def test_a_shared_system_message_counts_once_towards_a_pass(monkeypatch):
     monkeypatch.setattr(passes, "pass_tokens", lambda device: 13)
-    assert [len(group) for group in in_passes(tiny_model("llama"), EXAMPLES)] == [3]
-    assert [len(group) for group in in_passes(tiny_model("gpt2"), EXAMPLES)] == [1, 1, 1]
+    assert [len(group) for group in in_passes(tiny_model("llama"), EXAMPLES)] == [4]
+    assert [len(group) for group in in_passes(tiny_model("gpt2"), EXAMPLES)] == [1, 1, 1, 1]
 
 
 def test_the_loss_is_kl_with_the_unlisted_tokens_as_one():
