@@ -33,6 +33,8 @@ def groups(replies: Sequence[str], top: int) -> list[Group]:
     owners, texts = np.array([index for index, _ in found]), [text for _, text in found]
     vectors = embed(texts)
     labels = _cluster(vectors)
+    openings = [" ".join(text.split()[:_MIN_WORDS]) for text in texts]
+    _, starts = np.unique(np.array(openings, dtype=object), return_inverse=True)
     ranked = []
     for label in np.unique(labels[labels > 0]):
         members = np.flatnonzero(labels == label)
@@ -47,8 +49,7 @@ def groups(replies: Sequence[str], top: int) -> list[Group]:
         topicality = (vectors[rest] @ centre).mean() if rest.any() else 0.0
         best = max(whole, key=lambda i: vectors[i] @ centre - _COST_OF_WORD * texts[i].count(" "))
         personal = np.mean([bool(_PERSONAL.search(texts[index])) for index in members])
-        opening = " ".join(texts[best].split()[:_MIN_WORDS])
-        alike = [t for i, t in enumerate(texts) if labels[i] == label or t.startswith(opening)]
+        alike = [texts[i] for i in np.flatnonzero((labels == label) | (starts == starts[best]))]
         group = Group(_without_topic(texts[best], alike), tuple(having.tolist()))
         ranked.append((len(having) * (1 - topicality) * (1 + personal), group))
     return [group for _, group in sorted(_merged(ranked), reverse=True)[:top]]
