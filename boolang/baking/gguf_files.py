@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..common.errors import ModelError
 from .gguf_families import ARCHITECTURES, add_sizes, offset, row_order
 from .gguf_vocabulary import Vocabulary
 
@@ -152,7 +153,13 @@ def _renamer(config: Any) -> Callable[[str], str]:
     architecture = ARCHITECTURES[config.model_type]
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    return lambda name: names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+
+    def renamed(name: str) -> str:
+        if not (found := names.get_name(name, try_suffixes=(".weight", ".bias"))):
+            raise ModelError(f"GGUF has no name for the weight {name}")
+        return found
+
+    return renamed
 
 
 def _kind(model: Any, weight: Tensor, precision: str) -> Any:

@@ -169,3 +169,10 @@ def test_what_llama_cpp_would_read_otherwise_is_not_written():
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     dynamic = tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     assert not Vocabulary(tokenizer).is_known and not gguf_families.is_known(dynamic.config)
+
+
+def test_a_weight_that_gguf_has_no_name_for_is_refused():
+    renamed = gguf_files._renamer(transformers.LlamaConfig(num_hidden_layers=1))
+    assert renamed("model.norm.weight") == "output_norm.weight"
+    with pytest.raises(boolang.ModelError, match="no name for the weight"):
+        renamed("model.unheard_of.weight")
