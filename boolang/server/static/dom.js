@@ -1,3 +1,5 @@
+const DRAG = 8; // pixels
+
 export const byId = (id) => document.getElementById(id);
 
 /** A new element. Strings become text nodes, so no prompt or output is ever read as markup. */
@@ -9,6 +11,18 @@ export function element(tag, properties = {}, ...children) {
 
 export function button(text, onclick, properties = {}) {
   return element("button", { type: "button", onclick, ...properties }, text);
+}
+
+/** A new field or more text can move a button between press and release. Only dragging away should cancel the click. */
+export function keepClicks() {
+  addEventListener("pointerdown", (down) => {
+    const pressed = down.target.closest("button");
+    if (!pressed) return;
+    pressed.setPointerCapture(down.pointerId);
+    pressed.onpointermove = ({ x, y, pointerId }) => {
+      if (Math.hypot(x - down.x, y - down.y) > DRAG) pressed.releasePointerCapture(pointerId);
+    };
+  });
 }
 
 /** Returns a function that puts back the children which the element has now. */

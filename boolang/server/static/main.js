@@ -3,7 +3,7 @@
 import { ask, Away, events } from "./api.js";
 import { CompareView } from "./compare.js";
 import { ConversationView } from "./conversation.js";
-import { button, byId, save } from "./dom.js";
+import { button, byId, keepClicks, save } from "./dom.js";
 import { Draft } from "./draft.js";
 import { bindUndo, jumpTo, paint, showCompiled, showProblems } from "./editor.js";
 import { hideRecord } from "./lane.js";
@@ -328,6 +328,7 @@ function interrupt() {
 await connect();
 byId("source").oninput = changed;
 bindUndo(edits);
+keepClicks();
 byId("run").onclick = runAndLook;
 byId("stop").onclick = interrupt;
 byId("share").onclick = share;

@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 
 from ..serving import PATIENCE, letters, letters_vm, serving
 
-expect.set_options(timeout=120_000)  # long enough for a busy machine
+TIMEOUT = 120_000  # milliseconds: long enough for a busy machine
+expect.set_options(timeout=TIMEOUT)
 
 OWN = {"seed": 1, "max_tokens": 16}  # the page's seed, and the length that `site` allows
 
@@ -25,7 +26,7 @@ def _tab(browser, settings):
     """A blank tab. A new one costs more than most tests, so one that ended well is used again."""
     idle = [] if settings else _idle_tabs[browser]
     page = idle.pop() if idle else browser.new_context(**settings).new_page()
-    page.set_default_timeout(PATIENCE * 1000)
+    page.set_default_timeout(TIMEOUT)
     with ExitStack() as unless_kept:
         unless_kept.callback(page.context.close)
         yield page

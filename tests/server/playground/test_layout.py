@@ -52,6 +52,25 @@ def test_on_a_phone_run_brings_the_output_into_view_from_anywhere(browser, site)
 
 
 @in_both
+def test_a_click_counts_when_the_page_shifts_under_it_but_not_when_it_is_dragged_away(page):
+    button = page.locator("#show-conversation")
+    button.hover()
+    page.mouse.down()
+    page.mouse.move(0, 0, steps=3)
+    page.mouse.up()
+    expect(button).to_have_attribute("aria-pressed", "false")
+
+    button.hover()
+    before = button.bounding_box()
+    page.mouse.down()
+    page.fill("#source", r"\@system {a~b}\@user \(input)")
+    expect(page.get_by_role("textbox", name="input")).to_be_visible()
+    assert button.bounding_box()["y"] > before["y"] + before["height"]
+    page.mouse.up()
+    expect(button).to_have_attribute("aria-pressed", "true")
+
+
+@in_both
 def test_a_long_explain_page_marks_the_chosen_token_without_searching_itself(page, site, vm):
     explanation = vm.explain(boolang.compile("a~b"), max_tokens=60, seed=1)
     assert ":has(" not in (html := explanation.to_html())  # a rule for each token would be slow
