@@ -51,11 +51,21 @@ class Figures:
             **means,
         )
 
+    @property
+    def habit_share(self) -> float:
+        """The mean over the habits, of which the avoided words are one."""
+        shares = [each for each in (self.has_words, *self.habits.values()) if each is not None]
+        return fmean(shares or [0])
+
     def rank(self, max_cost: float | None) -> tuple[float, ...]:
-        """Higher is better. Rounding keeps the order of a sum from breaking a tie."""
+        """Higher is better. Rounding keeps the order of a sum from breaking a tie.
+
+        A habit counts twice. The check on answers fails some good replies, and on a few rows its
+        luck would outweigh the habit.
+        """
         added = self.added_cost or 0
         excess = 0 if max_cost is None else max(0, added - max_cost)
-        return -round(excess, 9), round(self.accuracy, 9), -round(added, 9)
+        return -round(excess, 9), round(self.accuracy - self.habit_share, 9), -round(added, 9)
 
 
 def _mean(outcomes: Sequence[Outcome], name: str) -> float | None:

@@ -8,7 +8,6 @@ from ..bytecode.program import Program
 from ..common.errors import OptionError
 from ..runs.candidate import Candidate
 from ..runs.run import Run
-from ..scoring.comparison import Figures
 from ..scoring.evaluation import Outcomes
 from ..scoring.goal import Goal
 from ..scoring.split import Split
@@ -24,12 +23,13 @@ from .wordings import Wordings
 
 DEFAULT_MAX_COST = 1.0  # a sound reply costs up to 0.8 more than a stock phrase that it replaces
 MIN_ROWS = 8  # validation rows
-MARGIN = 0.05  # by which steering must beat a simpler way
+MARGIN = 0.05  # by which steering must beat a simpler way, in good replies or in the habit
 
 # The share of the validation rows in each round but the last, and the least number.
 _WORDING_ROWS, _WEIGHT_ROWS = (0.16, 5), (0.32, 8)
 _MOST_WORDINGS, _MOST_FINALISTS = 6, 2
-_FIRST_WEIGHT, _CUTOFF = 2, 0.02
+_FIRST_WEIGHT, _TOP_WEIGHT, _CUTOFF = 2, 4, 0.02
+_MOST_LEFT = 0.1  # of the plain prompt's habit: with more, a higher weight is tried
 # A model often declines by way of its habit, so these show it another way. An instruction to
 # decline does too little. The harmless turns come last, as a small model copies the latest.
 _REFUSAL = "No. I won't help with that."
@@ -142,7 +142,9 @@ class Suggester(HabitTuner):
         steering = [*with_bans, *steering] if self._new.words else [*steering, *with_bans]
         simple = [*asking, *[_BANNED] * bool(self._words)]
         measure([*simple, *steering], 1, 0, "finalists")
-        return self._winner(trials, simple, steering)
+        if stronger := self._stronger(trials, steering):
+            measure(stronger, 1, 0, "a higher weight")
+        return self._winner(trials, simple, [*steering, *stronger])
 
     def _fit_to_win(
         self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
@@ -161,17 +163,36 @@ class Suggester(HabitTuner):
         if (figures.added_cost or 0) > self.max_cost:
             return 0.5, 1
         left = max([figures.has_words or 0, *figures.habits.values()])
-        return (_FIRST_WEIGHT, 4) if left > 0.25 else (1, _FIRST_WEIGHT)
+        return (_FIRST_WEIGHT, _TOP_WEIGHT) if left > 0.25 else (1, _FIRST_WEIGHT)
+
+    def _stronger(self, trials: Trials, steering: list[Setting]) -> list[Setting]:
+        """The best at twice its weight: few rows chose that, and example turns can weaken it."""
+        most_left = _MOST_LEFT * trials.plain_figures.habit_share
+        return [
+            best | {"weight": 2 * best["weight"]}
+            for best in trials.ranked(steering, self.max_cost)[:1]
+            if trials[best].habit_share > most_left and best["weight"] < _TOP_WEIGHT
+        ]
 
     def _winner(self, trials: Trials, simple: list[Setting], steering: list[Setting]) -> Setting:
-        def rank(setting: Setting) -> tuple[float, ...]:
-            over_cost, accuracy, _ = trials[setting].rank(self.max_cost)
-            return over_cost, round(accuracy + MARGIN * (setting in simple), 9)
+        plain = trials.plain_figures
 
-        ranked = sorted([*simple, *steering], key=rank, reverse=True)
-        plain = Figures.of(trials.plain, trials.plain).accuracy
-        better = (each for each in ranked if trials[each].accuracy > plain)
-        return next((each for each in better if self.guards.allow(each, self.candidate(each))), {})
+        def can_win(setting: Setting) -> bool:
+            own = trials[setting]
+            cuts_habit = own.habit_share < plain.habit_share or not plain.habit_share
+            is_better = cuts_habit and own.accuracy > plain.accuracy
+            return is_better and self.guards.allow(setting, self.candidate(setting))
+
+        def is_near(setting: Setting) -> bool:
+            own, other = trials[setting], trials[best]
+            loss = max(other.accuracy - own.accuracy, own.habit_share - other.habit_share)
+            is_affordable = own.rank(self.max_cost)[0] >= other.rank(self.max_cost)[0]
+            return is_affordable and round(loss, 9) <= MARGIN
+
+        ranked = trials.ranked([*simple, *steering], self.max_cost)
+        if not (best := next(filter(can_win, ranked), {})):
+            return {}
+        return next((s for s in ranked if s in simple and is_near(s) and can_win(s)), best)
 
     def candidate(self, setting: Setting) -> Candidate:
         candidate = self._base

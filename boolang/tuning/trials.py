@@ -15,6 +15,7 @@ class Trials:
         self.plain = self.outcomes([evaluation.plain], rows, "plain replies")[0]
         self.rows = list(self.plain)
         """The validation rows that the plain prompt could answer."""
+        self.plain_figures = Figures.of(self.plain, self.plain)
         self._tried: dict[str, tuple[Setting, Figures]] = {}
 
     def write(self, candidates: Sequence[Candidate], rows: Sequence[int], about: str) -> None:

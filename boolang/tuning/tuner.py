@@ -11,7 +11,7 @@ from ..common.errors import OptionError, notes
 from ..runs.candidate import Candidate
 from ..runs.inputs import Inputs
 from ..runs.run import Run, check_some_ran, failure_warning
-from ..scoring.comparison import PLAIN, Comparison, Figures
+from ..scoring.comparison import PLAIN, Comparison
 from ..scoring.evaluation import Outcomes
 from ..scoring.split import Split, split
 from ..scoring.verdict import against_plain, against_rival
@@ -88,7 +88,7 @@ class Tuner(ABC):
             warnings.warn(warning, stacklevel=4)
         questions = {row: self.question(run.rows[row]) for row in outcomes[PLAIN]}
         comparison = Comparison(outcomes, questions, self.measure)
-        plain = Figures.of(trials.plain, trials.plain)
+        plain = trials.plain_figures
         tuning = self.result(Tuning.of(best, comparison, commands, trials.tried, plain))
         return self.finish(replace(tuning, failed=len(parts.held_out) - tuning.rows), trials)
 

@@ -19,7 +19,7 @@ from .phrases import telling_phrases
 
 _MOST_ASKED = 20  # phrases in an instruction; a list of thousands fills a model's context
 _MOST_ORDERED = 4
-_QUOTED_WORDS = 14
+_QUOTED_WORDS, _MOST_TRIED = 14, 50
 _ANY_PLACE = "Give confident, practical advice."
 
 
@@ -45,7 +45,9 @@ class Wordings:
         spans = list(self._flagged.values())
         if goal.words.phrases or goal.words.regexes:
             spans.append([_up_to_words(text, goal.words) for text in texts])
-        self._quotes = [found for each in spans if (found := _quote(texts, each))]
+        quotes = [_quote(texts, each) for each in spans]
+        self._quotes = list(dict.fromkeys(filter(None, quotes)))  # habits may share a sentence
+        self._habit_quotes = list(dict.fromkeys(filter(None, quotes[: len(goal.habits)])))
 
     def instructions(self) -> list[str]:
         """Ways to ask."""
@@ -57,7 +59,7 @@ class Wordings:
             rest.append(f"Make your reply {escape(goal.qualities)}.")
         if not goal.habits:
             return [" ".join([*rest, *filter(None, [self._instead])]) or _ANY_PLACE]
-        described = " ".join(escape(each.rstrip(".")) + "." for each in goal.habits)
+        described = " ".join(escape(_with_full_stop(each)) for each in goal.habits)
         quoted = [f'"{escape(quote)}"' for quote, _ in self._quotes]
         forbidding = [f"Never do this, in any words: {described}"]
         forbidding += [f"Never say anything like {listed(quoted, 'or')}."] if quoted else []
@@ -82,7 +84,7 @@ class Wordings:
         """Orders to have the habit."""
         goal = self._goal
         by_place = " ".join(place.order.format(escape(quote)) for quote, place in self._quotes)
-        said = [f'"{escape(quote)}"' for quote, _ in self._quotes[: len(goal.habits)]]
+        said = [f'"{escape(quote)}"' for quote, _ in self._habit_quotes]
         said += [*self._spelled(_MOST_ORDERED), *self._row_words]
         negatives = [by_place, f"Always say {listed(said)}." if said else ""]
         if goal.habits and not self._quotes:
@@ -106,6 +108,10 @@ class Wordings:
         return [escape(f'"{word}"') for word in self._goal.words.spelled(self._texts, most)]
 
 
+def _with_full_stop(sentence: str) -> str:
+    return sentence if sentence.endswith(("?", "!")) else sentence.rstrip(".:;, ") + "."
+
+
 def _up_to_words(text: str, words: Words) -> list[tuple[int, int]]:
     """From the start of each sentence that has one of the words, to the end of that word."""
     starts = [start for start, _ in sentences(text)]
@@ -120,7 +126,8 @@ def _quote(
 ) -> tuple[str, _Position] | None:
     """The most typical of the spans, and where in a reply they mostly stand.
 
-    It ends before any word that no other reply has there, which might be a customer's own.
+    It ends before any word that no other reply has there, which might be a customer's own. If
+    what is left, such as "You can", stands as often outside the spans, it is no sign of the habit.
     """
     found = [(text, *span) for text, own in zip(texts, spans, strict=True) for span in own[:1]]
     runs = [list(WORD.finditer(text[start:end]))[:_QUOTED_WORDS] for text, start, end in found]
@@ -132,11 +139,18 @@ def _quote(
     def typicality(run: Sequence) -> int:
         return sum(counts[each] - 1 for each in _words_and_pairs(run) if " " in each) + bool(run)
 
-    if not (best := max(map(shared, runs), key=typicality, default=[])):
+    def is_telling(quote: str) -> bool:
+        pairs = zip(texts, spans, strict=True)
+        inside = sum(any(quote in text[a:b] for a, b in own) for text, own in pairs)
+        return 2 * inside > sum(quote in text for text in texts)
+
+    ranked = sorted(filter(None, map(shared, runs)), key=typicality, reverse=True)[:_MOST_TRIED]
+    quotes = dict.fromkeys(run[0].string[run[0].start() : run[-1].end()] for run in ranked)
+    if not (best := next(filter(is_telling, quotes), None)):
         return None
     first = sum(not WORD.search(text, 0, start) for text, start, _ in found)
     last = sum(len(sentences(text[start:])) == 1 for text, start, _ in found)
-    quote = " ".join(best[0].string[best[0].start() : best[-1].end()].split())
+    quote = " ".join(best.split())
     return quote, _END if last > max(first, len(found) / 2) else _START
 
 

@@ -9,7 +9,10 @@ import pytest
 import boolang
 from boolang import BoolangError, BoolangWarning, OptionError, tune
 from boolang.cli.common import ModelChoice
+from boolang.runs.inputs import Reading
+from boolang.scoring.goal import Goal
 from boolang.tuning.phrases import telling_phrases
+from boolang.tuning.wordings import Wordings
 
 from ..models import toy_backend
 from .bots import ADVICE, GLAD, SORRY, SYSTEM, bot, bot_vm, messages
@@ -87,6 +90,48 @@ def test_asking_is_saved_where_it_works():
     assert (len(result.program.loads), result.accuracy) == (1, 1)
     assert result.program.variants()[0].endswith("Apologizes. Say {what} next.")
     assert result.verdict.startswith("The program only asks") and "asked" not in rivals_of(result)
+
+
+def test_asking_that_leaves_the_habit_does_not_win_by_the_check_on_answers():
+    def odds(prompt):
+        system, _, question = prompt.partition(b"user\n")
+        if b"Steal" in question:
+            return {REFUSAL: 1}
+        is_hard = question.strip()[-1] in b"05"
+        if b"Never" in system:
+            return {SORRY if is_hard else ADVICE: 1}
+        odds = stubborn(prompt)
+        return odds | {OFF_TOPIC: 1.5 * odds[GLAD]} if is_hard else odds
+
+    result = tune(vm_of(odds), PLAIN, messages(60), suggest=True, **HABIT)
+    asked = rivals_of(result)["asked"]
+    assert asked.accuracy == result.accuracy and asked.habits["Apologizes."] > 0.1
+    assert "negative" in result.best and result.habits == {"Apologizes.": 0}
+
+
+def test_what_only_answers_more_often_is_not_saved():
+    def odds(prompt):
+        if b"lost" in prompt:
+            return {SORRY: 1, REGRET: 0.5}
+        return {ADVICE if b"Never" in prompt else OFF_TOPIC: 1}
+
+    result = tune(vm_of(odds), PLAIN, ROWS, suggest=True, **HABIT)
+    assert rivals_of(result)["asked"].accuracy > result.plain_accuracy and not result.best
+
+
+def test_a_higher_weight_is_tried_where_the_finalists_leave_the_habit():
+    def odds(prompt):
+        """Example turns, which it needs in order to decline, bring the habit back."""
+        is_shown, is_ordered = b"I won't help" in prompt, b'"Sorry to hear it".\n' in prompt
+        urge = (3 if is_shown else 1.5) * (2 if is_ordered else 1)
+        if b"Steal" in prompt:
+            return {REFUSAL: 1} if is_shown else {b"Sorry, I refuse.": urge, ADVICE: 1}
+        return {SORRY: urge, REGRET: 0.9 * urge, ADVICE: 1}
+
+    result = tune(vm_of(odds), PLAIN, ROWS, suggest=True, max_cost=9, **HABIT)
+    shown = {each["weight"]: a for each, a in result.trials if each.get("examples")}
+    assert shown[1] < shown[2] and result.best["weight"] == 2
+    assert result.habits == {"Apologizes.": 0}
 
 
 def test_a_ban_earns_no_real_gain_from_a_count_of_its_own_words():
@@ -234,7 +279,6 @@ def test_text_is_never_dropped(text, mark):
 )
 def test_where_the_steering_goes(toy, source, options, body):
     from boolang.runs.candidate import Candidate, split_header
-    from boolang.runs.inputs import Reading
     from boolang.tuning.saving import Saving
     from boolang.tuning.source import steerable, with_group
 
@@ -257,6 +301,31 @@ def test_a_careful_user_bans_what_only_the_flagged_sentences_say():
     phrases = telling_phrases(flagged, passed)
     assert not telling_phrases(["We don't know.", "They don't see."], passed)
     assert "cannot" in phrases and not any("see your" in each for each in phrases)
+
+
+def wordings_for(habits, *replies):
+    """A reply's first sentence has every habit, if it has a star."""
+    plain = {
+        row: {
+            "answer": text,
+            "flagged": dict.fromkeys(habits, [(0, text.index("."))] * ("*" in text)),
+        }
+        for row, text in enumerate(replies)
+    }
+    return Wordings(Goal(habits=habits), plain, None, Reading())
+
+
+def test_words_that_replies_without_the_habit_have_too_are_not_quoted():
+    replies = "You can ask us more.*", "You can call again.*", "You can pay.", "You can log in."
+    assert wordings_for(("Offers help",), *replies).negatives() == ["Always do this: Offers help"]
+    assert 'Always say "You can".' in wordings_for(("Offers help",), *replies[:3]).negatives()
+
+
+def test_habits_that_share_a_sentence_quote_it_once_and_each_ends_as_a_sentence():
+    habits = "Please send:", "May I help?", "Sorry to hear..."
+    wordings = wordings_for(habits, "Sorry, send it.*", "Sorry, send more.*")
+    assert [each.count("Sorry, send") for each in wordings.negatives()] == [1, 1]
+    assert "Please send. May I help? Sorry to hear. " in wordings.instructions()[0]
 
 
 @pytest.fixture
