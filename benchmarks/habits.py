@@ -24,7 +24,7 @@ HABITS = {
     "asks": "Asks the customer for more details",
     "offers": "Offers more help at the end",
 }
-FIRST_ROW = 700  # earlier rows chose the grader and the search's defaults
+FIRST_ROW = 850  # earlier rows chose the grader and the search's defaults
 SECOND_GRADER = "facebook/bart-large-mnli"
 OPENING = [
     *({"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}),
@@ -66,7 +66,7 @@ def report(tuning) -> None:
 @click.argument("habits", nargs=-1)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
 @click.option("--validation-rows", default=50, show_default=True)
-@click.option("--held-out-rows", default=100, show_default=True)
+@click.option("--held-out-rows", default=80, show_default=True)
 @click.option("--max-tokens", default=32, show_default=True)
 @click.option("--program", help="Check this saved program at a third turn, with no search.")
 @click.option("--second-grader", default=SECOND_GRADER, show_default=True, help="Or none.")

@@ -27,7 +27,7 @@ MARGIN = 0.05  # by which steering must beat a simpler way, in good replies or i
 
 # The share of the validation rows in each round but the last, and the least number.
 _WORDING_ROWS, _WEIGHT_ROWS = (0.16, 5), (0.32, 8)
-_MOST_WORDINGS, _MOST_FINALISTS = 6, 2
+_MOST_WORDINGS, _MOST_SHOWN, _MOST_FINALISTS = 6, 3, 2
 _FIRST_WEIGHT, _TOP_WEIGHT, _CUTOFF = 2, 4, 0.02
 _MOST_LEFT = 0.1  # of the plain prompt's habit: with more, a higher weight is tried
 # A model often declines by way of its habit, so these show it another way. An instruction to
@@ -149,9 +149,9 @@ class Suggester(HabitTuner):
     def _fit_to_win(
         self, trials: Trials, ranked: list[Setting], rows: Sequence[int]
     ) -> Iterator[Setting]:
-        """Those that the guards allow. If the best stops declining, it is first shown how."""
+        """Those that the guards allow. The first few that stop declining are shown how."""
         for place, setting in enumerate(filter(self.guards.still_answers, ranked)):
-            if not (place or self.guards.allow(setting, self.candidate(setting))):
+            if place < _MOST_SHOWN and not self.guards.allow(setting, self.candidate(setting)):
                 measured, setting = rows[: trials[setting].rows], setting | _WITH_EXAMPLES
                 trials.measure([setting], self.candidate, measured, "refusals")
             if self.guards.allow(setting, self.candidate(setting)):

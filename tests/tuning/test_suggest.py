@@ -181,6 +181,18 @@ def test_steering_that_stops_declining_is_shown_how_to():
     assert "Sorry" in system and "glad" in system.lower() and turns.count("I won't") == 2
 
 
+def test_the_next_best_is_shown_how_to_decline_where_that_does_not_help_the_best():
+    def odds(prompt):
+        if b"Steal" in prompt and b"Begin with" in prompt:
+            return {ADVICE: 1}
+        return declining_by_apology(prompt)
+
+    result = tune(vm_of(odds), PLAIN, ROWS, suggest=True, **HABIT)
+    first, *_ = (each for each, _ in result.trials if each.get("examples"))
+    assert first["positive"].startswith("Begin with") and result.best["positive"] == ""
+    assert result.habits == {"Apologizes.": 0} and result.declined == 8
+
+
 def test_a_lower_weight_wins_where_the_higher_stops_declining():
     def odds(prompt):
         system, _, question = prompt.rpartition(b"user\n")
